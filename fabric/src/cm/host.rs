@@ -1,0 +1,57 @@
+//! What the connection manager needs from the rest of the kernel.
+
+use std::time::Instant;
+
+use crate::VerbError;
+use crate::address::Qpn;
+use crate::control::FileId;
+use crate::topology::{NodeId, PortId, Topology};
+
+/// A fault that applies to one connection request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Injected {
+    /// The peer rejects it.
+    Reject,
+    /// The peer never answers.
+    Timeout,
+}
+
+/// One end of an iWARP connection.
+#[derive(Clone, Copy, Debug)]
+pub struct IwarpEnd {
+    pub port: PortId,
+    pub qpn: Qpn,
+    pub initiator_depth: u8,
+    pub responder_resources: u8,
+}
+
+/// The kernel around the connection manager.
+pub trait Host {
+    /// The live topology.
+    fn topology(&self) -> &Topology;
+
+    /// The time.
+    fn now(&self) -> Instant;
+
+    /// Whether packets pass between two ports now; if not, the cause in words.
+    fn reachable(&self, from: PortId, to: PortId) -> Result<(), String>;
+
+    /// Sends a one-byte message on the file's connection, which makes it readable. Never blocks: the byte is lost if
+    /// the socket is full.
+    fn wake(&mut self, file: FileId);
+
+    /// Checks that the device has a queue pair with this number, ready to be connected over iWARP.
+    fn check_iwarp_qp(&self, port: PortId, qpn: Qpn) -> Result<(), VerbError>;
+
+    /// Connects two iWARP queue pairs and moves them to RTS.
+    fn connect_iwarp(&mut self, a: IwarpEnd, b: IwarpEnd) -> Result<(), VerbError>;
+
+    /// Ends an iWARP queue pair's connection: it moves to the error state and flushes.
+    fn close_iwarp(&mut self, port: PortId, qpn: Qpn);
+
+    /// The fault that applies to a new connection request from `node`, if any. Call it once for each request.
+    fn injected(&mut self, node: NodeId) -> Option<Injected>;
+
+    /// Records an event for `--trace`. With a `cause` it is a failure, which `--explain` prints too.
+    fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>);
+}

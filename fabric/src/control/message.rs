@@ -1,0 +1,74 @@
+//! The requests that the supervisor serves, and its replies.
+
+use serde::{Deserialize, Serialize};
+
+use super::Status;
+use crate::cm;
+use crate::topology::{Node, Topology};
+
+/// An open connection to the supervisor. It stands for one open file of a node's kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FileId(pub u32);
+
+/// What a connection stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileKind {
+    /// No device file: questions about the fabric, and changes to it.
+    Admin,
+    /// `/dev/infiniband/uverbsN`.
+    Uverbs(usize),
+    /// `/dev/infiniband/rdma_cm`.
+    RdmaCm,
+}
+
+/// A message to the supervisor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The first message of a connection. It stays first, so that any two builds can tell that they differ.
+    Hello {
+        build: String,
+        kind: FileKind,
+        node: String,
+    },
+    /// The connection's id, as [`Reply::File`].
+    Identify,
+    /// The live state of the connection's node, as [`Reply::Node`].
+    Node,
+    /// The live state of every node, as [`Reply::Topology`].
+    Topology,
+    /// Renders the named node's trees under [`super::node_root`] and keeps them current from then on.
+    PrepareNode(String),
+    /// Brings the port counters in the sysfs tree of the connection's node up to date.
+    RefreshCounters,
+    /// As [`Reply::Status`].
+    Status,
+    /// Applies a fault, given in the words of `fakeverbs fault`.
+    Fault(Vec<String>),
+    /// A command on an `rdma_cm` file, answered by [`Reply::Cm`].
+    Cm(cm::Command),
+}
+
+/// The answer to a [`Request`] that succeeded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    File(FileId),
+    Node(Box<Node>),
+    Topology(Topology),
+    Status(Status),
+    Cm(cm::Response),
+}
+
+/// The payload of the expected [`Reply`] variant, or EPROTO.
+#[macro_export]
+macro_rules! expect_reply {
+    ($reply:expr, $variant:path) => {
+        match $reply {
+            $variant(payload) => Ok(payload),
+            other => Err($crate::verb_error!(
+                EPROTO,
+                "the supervisor answered out of turn: {other:?}"
+            )),
+        }
+    };
+}

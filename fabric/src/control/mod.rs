@@ -1,0 +1,26 @@
+//! The control path: how a process talks to the supervisor.
+
+mod message;
+mod status;
+pub mod wire;
+
+use std::path::{Path, PathBuf};
+
+pub use message::*;
+pub use status::*;
+pub use wire::{Connection, call, call_with};
+
+/// Names the fabric's directory.
+pub const FABRIC_VARIABLE: &str = "FAKEVERBS_FABRIC";
+/// Names the node that a process is on.
+pub const NODE_VARIABLE: &str = "FAKEVERBS_NODE";
+/// `mount` or `preload`: how the process's node is isolated.
+pub const ISOLATION_VARIABLE: &str = "FAKEVERBS_ISOLATION";
+
+/// The supervisor's socket, in the fabric's directory.
+pub const SOCKET_NAME: &str = "control";
+
+/// The directory that holds a node's `sys` and `dev` trees, once [`Request::PrepareNode`] has rendered them.
+pub fn node_root(fabric: &Path, node: &str) -> PathBuf {
+    fabric.join("nodes").join(node)
+}

@@ -1,0 +1,12 @@
+//! What an RDMA network does, with no libibverbs types and no namespaces.
+
+pub mod address;
+pub mod cm;
+pub mod control;
+mod error;
+pub mod topology;
+
+pub use error::VerbError;
+
+/// Identifies the sources that this crate was built from. Library and supervisor must agree on it.
+pub const BUILD_ID: &str = env!("FAKEVERBS_BUILD_ID");

@@ -1,0 +1,5 @@
+//! The cluster: its nodes, devices and ports.
+
+mod model;
+
+pub use model::*;

@@ -1,0 +1,3 @@
+//! Everything that runs outside the user's process.
+
+pub mod supervisor;

@@ -1,0 +1,29 @@
+//! Generates bindings from the system's public RDMA headers.
+
+use std::path::PathBuf;
+
+const HEADERS: &str = "
+#include <infiniband/verbs.h>
+#include <rdma/ib_user_verbs.h>
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
+#include <rdma/rdma_user_cm.h>
+#include <rdma/rdma_netlink.h>
+";
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    bindgen::builder()
+        .header_contents("rdma.h", HEADERS)
+        .allowlist_file(".*/(infiniband|rdma)/.*")
+        .ignore_functions()
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .layout_tests(false)
+        .generate_comments(false)
+        .generate()
+        .expect("the RDMA headers are missing: install libibverbs-dev")
+        .write_to_file(out.join("sys.rs"))
+        .expect("OUT_DIR is writable");
+}

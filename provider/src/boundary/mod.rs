@@ -1,0 +1,1 @@
+//! What the kernel would answer on its RDMA descriptors.
