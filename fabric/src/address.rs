@@ -47,9 +47,7 @@ impl Pkey {
 
     /// Whether the two may talk: one partition, and at least one full member.
     pub fn admits(self, other: Self) -> bool {
-        self.partition() != 0
-            && self.partition() == other.partition()
-            && (self.0 | other.0) & 0x8000 != 0
+        self.partition() != 0 && self.partition() == other.partition() && (self.0 | other.0) & 0x8000 != 0
     }
 }
 
@@ -59,9 +57,7 @@ impl Qpn {
 }
 
 /// A 64-bit globally unique identifier, in host order.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Guid(pub u64);
 
 impl fmt::Display for Guid {
@@ -72,9 +68,7 @@ impl fmt::Display for Guid {
 }
 
 /// A global identifier, in wire order.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -115,13 +109,7 @@ pub enum Mtu {
 
 impl Mtu {
     /// Every MTU, smallest first.
-    pub const ALL: [Self; 5] = [
-        Self::B256,
-        Self::B512,
-        Self::B1024,
-        Self::B2048,
-        Self::B4096,
-    ];
+    pub const ALL: [Self; 5] = [Self::B256, Self::B512, Self::B1024, Self::B2048, Self::B4096];
 
     /// The MTU with this `ibv_mtu` value.
     pub fn from_code(code: u32) -> Option<Self> {

@@ -17,20 +17,14 @@ impl VerbError {
     /// An error from its parts.
     #[cold]
     pub fn new(errno: i32, cause: impl Into<String>) -> Self {
-        Self {
-            errno,
-            cause: cause.into(),
-        }
+        Self { errno, cause: cause.into() }
     }
 
     /// A failed system call, with what it was for.
     #[cold]
     pub fn system(purpose: &str, error: impl Into<std::io::Error>) -> Self {
         let error = error.into();
-        Self::new(
-            error.raw_os_error().unwrap_or(libc::EIO),
-            format!("{purpose}: {error}"),
-        )
+        Self::new(error.raw_os_error().unwrap_or(libc::EIO), format!("{purpose}: {error}"))
     }
 }
 

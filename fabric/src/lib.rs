@@ -4,6 +4,7 @@ pub mod address;
 pub mod cm;
 pub mod control;
 mod error;
+pub mod fault;
 pub mod topology;
 
 pub use error::VerbError;

@@ -20,10 +20,7 @@ pub fn current() -> Option<&'static Membership> {
     let read = || {
         let directory = std::env::var_os(control::FABRIC_VARIABLE).filter(|dir| !dir.is_empty())?;
         let node = std::env::var(control::NODE_VARIABLE).ok()?;
-        Some(Membership {
-            directory: directory.into(),
-            node,
-        })
+        Some(Membership { directory: directory.into(), node })
     };
     CURRENT.get_or_init(read).as_ref()
 }

@@ -25,11 +25,7 @@ pub enum FileKind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// The first message of a connection. It stays first, so that any two builds can tell that they differ.
-    Hello {
-        build: String,
-        kind: FileKind,
-        node: String,
-    },
+    Hello { build: String, kind: FileKind, node: String },
     /// The connection's id, as [`Reply::File`].
     Identify,
     /// The live state of the connection's node, as [`Reply::Node`].
@@ -65,10 +61,7 @@ macro_rules! expect_reply {
     ($reply:expr, $variant:path) => {
         match $reply {
             $variant(payload) => Ok(payload),
-            other => Err($crate::verb_error!(
-                EPROTO,
-                "the supervisor answered out of turn: {other:?}"
-            )),
+            other => Err($crate::verb_error!(EPROTO, "the supervisor answered out of turn: {other:?}")),
         }
     };
 }

@@ -15,8 +15,7 @@ use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{
-    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
-    UnixAddr,
+    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,52 +31,29 @@ const DIRECT: u8 = 0;
 const INDIRECT: u8 = 1;
 
 /// Sends one message, or fails with EAGAIN if the socket is full.
-pub fn try_send<T: Serialize>(
-    to: BorrowedFd<'_>,
-    message: &T,
-    descriptors: &[BorrowedFd<'_>],
-) -> nix::Result<()> {
+pub fn try_send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[BorrowedFd<'_>]) -> nix::Result<()> {
     let mut bytes = postcard::to_extend(message, vec![DIRECT]).map_err(|_| Errno::EPROTO)?;
     let mut raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
     let mut spill = None;
     if bytes.len() > MAX_DIRECT {
-        let file = spill.insert(File::from(memfd_create(
-            c"fakeverbs-message",
-            MFdFlags::MFD_CLOEXEC,
-        )?));
+        let file = spill.insert(File::from(memfd_create(c"fakeverbs-message", MFdFlags::MFD_CLOEXEC)?));
         file.write_all(&bytes[1..]).map_err(|_| Errno::ENOMEM)?;
         raw.push(file.as_raw_fd());
         bytes = vec![INDIRECT];
     }
     let rights = [ControlMessage::ScmRights(&raw)];
-    let control = if raw.is_empty() {
-        &rights[..0]
-    } else {
-        &rights[..]
-    };
+    let control = if raw.is_empty() { &rights[..0] } else { &rights[..] };
     let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-    socket::sendmsg::<()>(
-        to.as_raw_fd(),
-        &[IoSlice::new(&bytes)],
-        control,
-        flags,
-        None,
-    )
-    .map(drop)
+    socket::sendmsg::<()>(to.as_raw_fd(), &[IoSlice::new(&bytes)], control, flags, None).map(drop)
 }
 
 /// Sends one message, waiting for room even if the socket is non-blocking.
-pub fn send<T: Serialize>(
-    to: BorrowedFd<'_>,
-    message: &T,
-    descriptors: &[BorrowedFd<'_>],
-) -> nix::Result<()> {
+pub fn send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[BorrowedFd<'_>]) -> nix::Result<()> {
     loop {
         match try_send(to, message, descriptors) {
-            Err(Errno::EAGAIN | Errno::EINTR) => drop(poll(
-                &mut [PollFd::new(to, PollFlags::POLLOUT)],
-                PollTimeout::NONE,
-            )),
+            Err(Errno::EAGAIN | Errno::EINTR) => {
+                drop(poll(&mut [PollFd::new(to, PollFlags::POLLOUT)], PollTimeout::NONE))
+            }
             result => return result,
         }
     }
@@ -89,30 +65,19 @@ pub fn receive<T: DeserializeOwned>(from: BorrowedFd<'_>) -> nix::Result<(T, Vec
     let mut buffer = [0; MAX_DIRECT];
     let mut control = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]);
     let mut slices = [IoSliceMut::new(&mut buffer)];
-    let header = socket::recvmsg::<()>(
-        from.as_raw_fd(),
-        &mut slices,
-        Some(&mut control),
-        MsgFlags::MSG_CMSG_CLOEXEC,
-    )?;
+    let header = socket::recvmsg::<()>(from.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let mut descriptors = Vec::new();
     for message in header.cmsgs().map_err(|_| Errno::EMFILE)? {
         if let ControlMessageOwned::ScmRights(raw) = message {
             // SAFETY: the kernel has just installed these descriptors, and nothing else knows them.
-            descriptors.extend(
-                raw.into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
-            );
+            descriptors.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
         }
     }
     let length = header.bytes;
     let message = match &buffer[..length] {
         [] => return Err(Errno::ECONNRESET),
         [DIRECT, body @ ..] => postcard::from_bytes(body).ok(),
-        [INDIRECT] => descriptors
-            .pop()
-            .and_then(read_spill)
-            .and_then(|body| postcard::from_bytes(&body).ok()),
+        [INDIRECT] => descriptors.pop().and_then(read_spill).and_then(|body| postcard::from_bytes(&body).ok()),
         _ => None,
     };
     Ok((message.ok_or(Errno::EPROTO)?, descriptors))
@@ -141,19 +106,9 @@ pub fn call_with(
     request: &Request,
     descriptors: &[BorrowedFd<'_>],
 ) -> Result<(Reply, Vec<OwnedFd>), VerbError> {
-    let (ours, theirs) = socket::socketpair(
-        AddressFamily::Unix,
-        SockType::SeqPacket,
-        None,
-        SockFlag::SOCK_CLOEXEC,
-    )
-    .map_err(failure)?;
-    send(
-        connection,
-        request,
-        &[&[theirs.as_fd()], descriptors].concat(),
-    )
-    .map_err(failure)?;
+    let (ours, theirs) =
+        socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).map_err(failure)?;
+    send(connection, request, &[&[theirs.as_fd()], descriptors].concat()).map_err(failure)?;
     drop(theirs);
     loop {
         match receive::<Result<Reply, VerbError>>(ours.as_fd()) {
@@ -183,14 +138,8 @@ pub fn with_address<T>(
     if let Ok(address) = UnixAddr::new(&directory.join(name)) {
         return action(&address);
     }
-    let handle = nix::fcntl::open(
-        directory,
-        OFlag::O_PATH | OFlag::O_CLOEXEC,
-        nix::sys::stat::Mode::empty(),
-    )?;
-    action(&UnixAddr::new(
-        format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()).as_str(),
-    )?)
+    let handle = nix::fcntl::open(directory, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?;
+    action(&UnixAddr::new(format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()).as_str())?)
 }
 
 /// A connection to the supervisor. Closing its last copy frees everything that was made through it.
@@ -200,35 +149,16 @@ pub struct Connection(pub OwnedFd);
 impl Connection {
     /// Connects to the fabric in `directory`, as a file of `node`. An [`FileKind::Admin`] file may leave `node` empty.
     pub fn open(directory: &Path, kind: FileKind, node: &str) -> Result<Self, VerbError> {
-        let unreachable = |errno| {
-            VerbError::system(
-                &format!("no fabric answers at {}", directory.display()),
-                errno,
-            )
-        };
-        let fd = socket::socket(
-            AddressFamily::Unix,
-            SockType::SeqPacket,
-            SockFlag::SOCK_CLOEXEC,
-            None,
-        )
-        .map_err(failure)?;
+        let unreachable = |errno| VerbError::system(&format!("no fabric answers at {}", directory.display()), errno);
+        let fd =
+            socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).map_err(failure)?;
         loop {
-            match with_address(directory, SOCKET_NAME, |address| {
-                socket::connect(fd.as_raw_fd(), address)
-            }) {
+            match with_address(directory, SOCKET_NAME, |address| socket::connect(fd.as_raw_fd(), address)) {
                 Err(Errno::EINTR) => {}
                 result => break result.map_err(unreachable)?,
             }
         }
-        call(
-            fd.as_fd(),
-            &Request::Hello {
-                build: BUILD_ID.into(),
-                kind,
-                node: node.into(),
-            },
-        )?;
+        call(fd.as_fd(), &Request::Hello { build: BUILD_ID.into(), kind, node: node.into() })?;
         Ok(Self(fd))
     }
 

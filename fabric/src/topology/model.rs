@@ -248,24 +248,16 @@ impl Topology {
 
     /// The node with this name.
     pub fn find_node(&self, name: &str) -> Option<NodeId> {
-        self.nodes
-            .iter()
-            .position(|node| node.name == name)
-            .map(NodeId)
+        self.nodes.iter().position(|node| node.name == name).map(NodeId)
     }
 
     /// The ports of one node's present devices.
     pub fn ports_of(&self, node: NodeId) -> impl Iterator<Item = (PortId, &Port)> {
         let devices = self.node(node).devices.iter().enumerate();
-        devices
-            .filter(|(_, device)| device.present)
-            .flat_map(move |(index, device)| {
-                let id = move |number| PortId {
-                    device: DeviceId { node, index },
-                    number,
-                };
-                (1..=u8::MAX).map(id).zip(&device.ports)
-            })
+        devices.filter(|(_, device)| device.present).flat_map(move |(index, device)| {
+            let id = move |number| PortId { device: DeviceId { node, index }, number };
+            (1..=u8::MAX).map(id).zip(&device.ports)
+        })
     }
 
     /// The ports of all present devices.

@@ -1,1 +1,5 @@
 //! What the kernel would answer on its RDMA descriptors.
+
+pub mod netlink;
+pub mod rdma_cm;
+pub mod uverbs;

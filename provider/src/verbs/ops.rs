@@ -29,7 +29,6 @@ pub enum Op {
     DestroyQp,
     DestroySrq,
     DetachMcast,
-    FreeContext,
     FreeDm,
     GetSrqNum,
     ModifyQp,

@@ -1,0 +1,1 @@
+//! Turns a sysfs tree into a topology that replays it.

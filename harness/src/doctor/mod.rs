@@ -1,0 +1,1 @@
+//! Finds out why RDMA does not work on a host.

@@ -1,0 +1,1 @@
+//! Nodes: where the commands of a fabric run.

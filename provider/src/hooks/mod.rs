@@ -1,0 +1,1 @@
+//! The libc functions that the library interposes.

@@ -1,0 +1,1 @@
+//! Preload isolation: a node made by the library alone.

@@ -1,0 +1,4 @@
+//! An RDMA cluster for a `#[test]`.
+
+#[doc(hidden)]
+pub mod library;
