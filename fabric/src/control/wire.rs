@@ -52,7 +52,7 @@ pub fn send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[Borrow
     loop {
         match try_send(to, message, descriptors) {
             Err(Errno::EAGAIN | Errno::EINTR) => {
-                drop(poll(&mut [PollFd::new(to, PollFlags::POLLOUT)], PollTimeout::NONE))
+                let _ = poll(&mut [PollFd::new(to, PollFlags::POLLOUT)], PollTimeout::NONE);
             }
             result => return result,
         }
