@@ -5,6 +5,7 @@ pub mod cm;
 pub mod control;
 mod error;
 pub mod fault;
+pub mod kernel;
 pub mod topology;
 
 pub use error::VerbError;

@@ -1,9 +1,19 @@
 //! The supervisor: it plays kernel and subnet manager for one fabric.
 
+mod server;
+mod surroundings;
+
 use std::io;
 use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 
+pub use fabric::kernel::Report;
+use fabric::kernel::{Kernel, Settings};
 use fabric::topology::{NodeId, Topology};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use server::Server;
+use surroundings::Surroundings;
 
 /// What to observe.
 #[derive(Clone, Debug, Default)]
@@ -41,28 +51,63 @@ pub struct Config {
     pub observer: NodeObserver,
 }
 
-/// What a supervisor saw.
-#[derive(Clone, Debug, Default)]
-pub struct Report {
-    /// The seed, if a random fault was armed. A failing run prints it.
-    pub seed: Option<u64>,
-    /// The misuse that `strict` found, a line each. Any makes the run fail.
-    pub misuse: Vec<String>,
-    /// The objects that `strict` saw leaked, a line each.
-    pub warnings: Vec<String>,
-}
-
 /// A running supervisor, on a thread of its own. Dropping it stops the fabric.
-pub struct Supervisor {}
+pub struct Supervisor {
+    stop: Arc<EventFd>,
+    thread: Option<JoinHandle<Report>>,
+}
 
 impl Supervisor {
     /// Starts serving. The control socket accepts connections on return.
-    pub fn start(_config: Config) -> io::Result<Self> {
-        Ok(Self {})
+    pub fn start(config: Config) -> io::Result<Self> {
+        let listener = server::listen(&config.directory)?;
+        let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+        let (started, outcome) = mpsc::channel();
+        let stop_signal = Arc::clone(&stop);
+        let thread = thread::Builder::new().name("supervisor".into()).spawn(move || {
+            let server = match boot(config).and_then(|kernel| Server::new(listener, kernel)) {
+                Ok(server) => server,
+                Err(error) => {
+                    let _ = started.send(Err(error));
+                    return Report::default();
+                }
+            };
+            let _ = started.send(Ok(()));
+            server.run(&*stop_signal).map(Kernel::shut_down).unwrap_or_else(|error| {
+                eprintln!("fakeverbs: the supervisor failed: {error}");
+                Report::default()
+            })
+        })?;
+        outcome.recv().map_err(io::Error::other)??;
+        Ok(Self { stop, thread: Some(thread) })
     }
 
     /// Stops the fabric.
-    pub fn stop(self) -> Report {
-        Report::default()
+    pub fn stop(mut self) -> Report {
+        self.join()
     }
+
+    fn join(&mut self) -> Report {
+        let _ = self.stop.write(1);
+        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.join();
+    }
+}
+
+fn boot(config: Config) -> io::Result<Kernel> {
+    let Config { topology, directory, isolation, options, observer } = config;
+    let settings = Settings {
+        isolation,
+        explain: options.explain,
+        trace: options.trace.is_some(),
+        strict: options.strict,
+        seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+    };
+    let environment = Surroundings::new(directory, &options, &settings, observer)?;
+    Kernel::new(topology, settings, Box::new(environment)).map_err(|error| io::Error::other(error.cause))
 }

@@ -1,0 +1,121 @@
+//! The supervisor's event loop: it carries messages between sockets and the [`Kernel`].
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use fabric::control::{FileId, Request, SOCKET_NAME, wire};
+use fabric::kernel::{Kernel, Peer};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, sockopt};
+use rustc_hash::FxHashMap;
+
+const LISTENER: u64 = u64::MAX;
+const STOP: u64 = u64::MAX - 1;
+/// The messages that one file may have served before the others get their turn.
+const TURN: usize = 16;
+
+/// Binds the control socket.
+pub fn listen(directory: &Path) -> io::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
+    wire::with_address(directory, SOCKET_NAME, |address| socket::bind(listener.as_raw_fd(), address))?;
+    socket::listen(&listener, Backlog::MAXALLOWABLE)?;
+    Ok(listener)
+}
+
+pub struct Server {
+    epoll: Epoll,
+    listener: OwnedFd,
+    files: FxHashMap<FileId, Rc<OwnedFd>>,
+    next_file: u32,
+    kernel: Kernel,
+}
+
+impl Server {
+    pub fn new(listener: OwnedFd, kernel: Kernel) -> io::Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+        Ok(Self { epoll, listener, files: FxHashMap::default(), next_file: 0, kernel })
+    }
+
+    /// Serves until `stop` is readable.
+    pub fn run(mut self, stop: &impl AsFd) -> io::Result<Kernel> {
+        self.epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
+        let mut events = [EpollEvent::empty(); 64];
+        let mut stopping = false;
+        loop {
+            let timeout = if stopping { Some(Duration::ZERO) } else { self.until_deadline() };
+            let ready = self.wait(&mut events, timeout)?;
+            for event in &events[..ready] {
+                match event.data() {
+                    LISTENER => self.accept(),
+                    STOP => self.epoll.delete(stop)?,
+                    file => self.serve(FileId(file as u32)),
+                }
+            }
+            self.kernel.tick();
+            // One more round takes in what the last processes sent before they ended.
+            if stopping {
+                return Ok(self.kernel);
+            }
+            stopping = events[..ready].iter().any(|event| event.data() == STOP);
+        }
+    }
+
+    fn until_deadline(&self) -> Option<Duration> {
+        self.kernel.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    fn wait(&self, events: &mut [EpollEvent], timeout: Option<Duration>) -> io::Result<usize> {
+        let result = match timeout {
+            None => self.epoll.wait(events, EpollTimeout::NONE),
+            // epoll counts in milliseconds, which is coarser than an RNR timer.
+            Some(timeout) => {
+                ppoll(&mut [PollFd::new(self.epoll.0.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None)
+                    .and_then(|_| self.epoll.wait(events, EpollTimeout::ZERO))
+            }
+        };
+        match result {
+            Err(Errno::EINTR) => Ok(0),
+            other => Ok(other?),
+        }
+    }
+
+    fn accept(&mut self) {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let Ok(raw) = socket::accept4(self.listener.as_raw_fd(), flags) else {
+            // The kernel keeps descriptors in reserve, so this is rare; don't spin on it.
+            return std::thread::sleep(Duration::from_millis(1));
+        };
+        // SAFETY: `accept4` has just made this descriptor.
+        let socket = Rc::new(unsafe { OwnedFd::from_raw_fd(raw) });
+        let Ok(credentials) = socket::getsockopt(&socket, sockopt::PeerCredentials) else { return };
+        let file = FileId(self.next_file);
+        self.next_file = self.next_file.wrapping_add(1);
+        if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, file.0.into())).is_ok() {
+            self.kernel.connect(file, Peer { socket: Rc::clone(&socket), pid: credentials.pid() as u32 });
+            self.files.insert(file, socket);
+        }
+    }
+
+    fn serve(&mut self, file: FileId) {
+        let Some(socket) = self.files.get(&file).cloned() else { return };
+        for _ in 0..TURN {
+            match wire::receive::<Request>(socket.as_fd()) {
+                Ok((request, descriptors)) => self.kernel.serve(file, request, descriptors),
+                Err(Errno::EAGAIN | Errno::EINTR) => return,
+                // The end of the stream and garbage on it come to the same.
+                Err(_) => {
+                    let _ = self.epoll.delete(&socket);
+                    self.files.remove(&file);
+                    return self.kernel.disconnect(file);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The kernel's effects on the machine: sysfs trees and the nodes' isolation.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::PathBuf;
+
+use fabric::control::{self, Traffic};
+use fabric::kernel::{Environment, Settings};
+use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
+
+use super::{NodeChange, NodeObserver, Options};
+use crate::sysfs;
+
+pub struct Surroundings {
+    directory: PathBuf,
+    rendered: HashSet<NodeId>,
+    observer: NodeObserver,
+}
+
+impl Surroundings {
+    pub fn new(
+        directory: PathBuf,
+        _options: &Options,
+        _settings: &Settings,
+        observer: NodeObserver,
+    ) -> io::Result<Self> {
+        Ok(Self { directory, rendered: HashSet::new(), observer })
+    }
+
+    /// The node's trees, if it has any yet.
+    fn root(&self, id: NodeId, node: &Node) -> Option<PathBuf> {
+        self.rendered.contains(&id).then(|| control::node_root(&self.directory, &node.name))
+    }
+}
+
+/// Each port's netdev, and whether it has a carrier.
+fn carriers(node: &Node) -> impl Iterator<Item = (&str, bool)> {
+    fn carrier<'a>(device: &Device, port: &'a Port) -> Option<(&'a str, bool)> {
+        Some((port.netdev.as_ref()?.name.as_str(), device.present && port.state == PortState::Active))
+    }
+    node.devices.iter().flat_map(|device| device.ports.iter().filter_map(|port| carrier(device, port)))
+}
+
+impl Environment for Surroundings {
+    fn prepare_node(&mut self, id: NodeId, node: &Node) -> io::Result<()> {
+        if !self.rendered.contains(&id) {
+            let root = control::node_root(&self.directory, &node.name);
+            std::fs::create_dir_all(&root)?;
+            sysfs::render(node, &root).inspect_err(|_| {
+                // A later attempt, perhaps with room on the disk again, must start clean.
+                for tree in ["sys", "dev"] {
+                    let _ = std::fs::remove_dir_all(root.join(tree));
+                }
+            })?;
+            self.rendered.insert(id);
+        }
+        Ok(())
+    }
+
+    fn node_changed(&mut self, id: NodeId, old: &Node, new: &Node) -> io::Result<()> {
+        for ((netdev, up), (_, was_up)) in carriers(new).zip(carriers(old)) {
+            if up != was_up {
+                (self.observer)(id, NodeChange::Carrier { netdev: netdev.into(), up });
+            }
+        }
+        self.root(id, new).map_or(Ok(()), |root| sysfs::update(old, new, &root))
+    }
+
+    fn node_crashed(&mut self, id: NodeId) {
+        (self.observer)(id, NodeChange::Crashed);
+    }
+
+    fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()> {
+        let Some(root) = self.root(port.device.node, node) else { return Ok(()) };
+        sysfs::write_counters(node, port.device.index, port.number, traffic, &root)
+    }
+}
