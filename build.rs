@@ -1,31 +1,96 @@
 //! Builds `libfakeverbs.so` for embedding, because `cargo install` can't install a cdylib.
 
 use std::env;
+use std::error::Error;
 use std::hash::{DefaultHasher, Hasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    for input in ["provider", "fabric", "Cargo.lock"] {
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// What a failed build prints when a system package is missing, and what to tell the user then.
+const MISSING_PACKAGES: [(&str, &str); 3] = [
+    ("Unable to find libclang", "libclang is missing: install libclang-dev (Debian, Ubuntu) or clang-devel (Fedora)"),
+    (
+        "'infiniband/verbs.h' file not found",
+        "the RDMA headers are missing: install libibverbs-dev (Debian, Ubuntu) or rdma-core-devel (Fedora)",
+    ),
+    ("failed to find tool", "a C compiler is missing: install gcc"),
+];
+
+fn main() {
+    println!("cargo::rustc-check-cfg=cfg(without_conda)");
+    if setting("FAKEVERBS_TEST_WITHOUT_CONDA").is_some() {
+        println!("cargo::rustc-cfg=without_conda");
+    }
+    if let Err(error) = embed() {
+        println!("cargo::error={error}");
+        std::process::exit(1);
+    }
+}
+
+/// An environment variable that the build depends on, unless it is unset or empty.
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn embed() -> Result<()> {
+    for input in ["provider", "fabric", "Cargo.toml", "Cargo.lock"] {
+        if !Path::new(input).exists() {
+            return Err(
+                format!("{input} is missing: fakeverbs builds from its whole repository, by git or by path").into()
+            );
+        }
         println!("cargo::rerun-if-changed={input}");
     }
-    println!("cargo::rerun-if-env-changed=FAKEVERBS_PROVIDER_TARGET_DIR");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let target_dir = env::var_os("FAKEVERBS_PROVIDER_TARGET_DIR").map_or_else(|| out.join("provider"), PathBuf::from);
-    let profile = if env::var("PROFILE")? == "release" { "provider" } else { "provider-dev" };
-    let status = Command::new(env::var("CARGO")?)
-        .args(["build", "--locked", "--package", "fakeverbs-provider", "--profile", profile, "--target-dir"])
-        .arg(&target_dir)
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()?;
-    if !status.success() {
-        return Err("libfakeverbs.so did not build".into());
-    }
+    let bytes = std::fs::read(build_library(&out)?)?;
     let library = out.join("libfakeverbs.so");
-    std::fs::copy(target_dir.join(profile).join("libfakeverbs_provider.so"), &library)?;
+    std::fs::write(&library, &bytes)?;
     let mut hasher = DefaultHasher::new();
-    hasher.write(&std::fs::read(&library)?);
+    hasher.write(&bytes);
     println!("cargo::rustc-env=FAKEVERBS_LIBRARY_FILE={}", library.display());
     println!("cargo::rustc-env=FAKEVERBS_LIBRARY_ID={:016x}", hasher.finish());
     Ok(())
+}
+
+/// Runs a second cargo, in a target directory of its own because the first holds the lock on the usual one.
+fn build_library(out: &Path) -> Result<PathBuf> {
+    let target = env::var("TARGET")?;
+    if !target.contains("-linux-gnu") {
+        return Err(format!("fakeverbs needs Linux with glibc, and the target is {target}").into());
+    }
+    let mut directory = setting("FAKEVERBS_PROVIDER_TARGET_DIR").map_or_else(|| out.join("provider"), PathBuf::from);
+    let profile = if env::var("PROFILE")? == "release" { "provider" } else { "provider-dev" };
+    // The library is loaded into programs that have no sanitizer or coverage runtime, so RUSTFLAGS stay out of it.
+    let flags = setting("FAKEVERBS_PROVIDER_RUSTFLAGS").unwrap_or_default();
+
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo
+        .args(["build", "--locked", "--package", "fakeverbs-provider", "--profile", profile])
+        // The library turns a panic into an errno, whatever the user's own profiles say.
+        .args(["--config", &format!("profile.{profile}.panic='unwind'")])
+        .arg("--target-dir")
+        .arg(&directory)
+        .env("CARGO_BUILD_BUILD_DIR", &directory)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.split_whitespace().collect::<Vec<_>>().join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // Cargo puts the target in OUT_DIR exactly when one was asked for, even if it is the host's.
+    if out.iter().any(|part| *part == *target) {
+        cargo.args(["--target", &target]);
+        if let Some(linker) = env::var_os("RUSTC_LINKER") {
+            cargo.env(format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_")), linker);
+        }
+        directory.push(&target);
+    }
+
+    let output = cargo.output()?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    eprint!("{log}");
+    if !output.status.success() {
+        let cause = MISSING_PACKAGES.iter().find(|(symptom, _)| log.contains(symptom));
+        return Err(cause.map_or("libfakeverbs.so did not build", |(_, advice)| advice).into());
+    }
+    Ok(directory.join(profile).join("libfakeverbs_provider.so"))
 }
