@@ -1,0 +1,139 @@
+//! Tells the descriptors that the library serves from all others.
+//!
+//! The truth is a tag on the socket itself, so it follows the open file through `dup`, `fork` and `exec` and ends
+//! with it, however it is closed. A table by descriptor number only saves asking the kernel each time.
+
+use std::ffi::{c_int, c_ulong};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::{keeping_errno, setting};
+
+/// What a socket stands in for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Uverbs,
+    RdmaCm,
+    RdmaNetlink,
+    RouteNetlink,
+}
+
+const ROLES: [Role; 4] = [Role::Uverbs, Role::RdmaCm, Role::RdmaNetlink, Role::RouteNetlink];
+const FIRST_ROLE_TAG: c_int = 0x7a5f_0000;
+
+/// Which descriptor numbers are worth a closer look. A number is looked at once, and always if it ever was of
+/// interest. Nothing is ever taken back, so neither a race nor a `vfork` child, which shares the table but not the
+/// descriptors, can hide one.
+pub struct Hints([AtomicU8; 1 << 16]);
+
+const ORDINARY: u8 = 1;
+const SUSPECT: u8 = 2;
+
+/// The numbers that may be sockets with a [`Role`].
+static SOCKETS: Hints = Hints::new();
+/// The numbers that may be directories under `/sys` or `/dev`.
+pub static DIRECTORIES: Hints = Hints::new();
+
+impl Hints {
+    const fn new() -> Self {
+        Self([const { AtomicU8::new(0) }; 1 << 16])
+    }
+
+    fn state(&self, fd: c_int) -> u8 {
+        self.0.get(fd as usize).map_or(0, |state| state.load(Ordering::Relaxed))
+    }
+
+    fn note(&self, fd: c_int, finding: u8) {
+        if let Some(state) = self.0.get(fd as usize) {
+            state.fetch_or(finding, Ordering::Relaxed);
+        }
+    }
+
+    /// Notes that `fd` is of interest.
+    pub fn suspect(&self, fd: c_int) {
+        self.note(fd, SUSPECT);
+    }
+
+    /// Whether `fd` is known to be of no interest.
+    #[inline]
+    pub fn is_ordinary(&self, fd: c_int) -> bool {
+        self.state(fd) == ORDINARY
+    }
+
+    /// Notes what a closer look at `fd` found.
+    pub fn learn(&self, fd: c_int, of_interest: bool) {
+        self.note(fd, if of_interest { SUSPECT } else { ORDINARY });
+    }
+}
+
+/// The socket's tag: its linger time while lingering is off, which the kernel stores and never uses.
+pub fn tag(fd: c_int) -> Option<c_int> {
+    let mut linger = libc::linger { l_onoff: 0, l_linger: 0 };
+    let mut size = size_of_val(&linger) as libc::socklen_t;
+    // SAFETY: the buffer has the size given.
+    let result = keeping_errno(|| unsafe {
+        libc::syscall(libc::SYS_getsockopt, fd, libc::SOL_SOCKET, libc::SO_LINGER, &raw mut linger, &raw mut size)
+    });
+    (result == 0 && linger.l_onoff == 0).then_some(linger.l_linger)
+}
+
+/// Sets the tag of a socket that doesn't linger.
+pub fn set_tag(fd: c_int, tag: c_int) {
+    for l_onoff in [1, 0] {
+        set_option(fd, libc::SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff, l_linger: tag });
+    }
+}
+
+/// Sets a socket option, if the socket has it.
+pub fn set_option<T>(fd: c_int, level: c_int, name: c_int, value: T) {
+    // SAFETY: the buffer has the size given.
+    keeping_errno(|| unsafe { libc::syscall(libc::SYS_setsockopt, fd, level, name, &raw const value, size_of::<T>()) });
+}
+
+impl Role {
+    /// Gives this role to a socket.
+    pub fn assign(self, fd: c_int) {
+        set_tag(fd, FIRST_ROLE_TAG + self as c_int);
+        SOCKETS.suspect(fd);
+    }
+
+    /// The role of a descriptor, at no cost for most.
+    #[inline]
+    pub fn of(fd: c_int) -> Option<Self> {
+        if !setting::in_fabric() || SOCKETS.is_ordinary(fd) { None } else { Self::ask_kernel(fd) }
+    }
+
+    /// The role of a descriptor, even of one that another process has sent.
+    pub fn ask_kernel(fd: c_int) -> Option<Self> {
+        let role = tag(fd).and_then(|tag| ROLES.get(tag.wrapping_sub(FIRST_ROLE_TAG) as usize).copied());
+        SOCKETS.learn(fd, role.is_some());
+        role
+    }
+
+    /// Whether the socket stands in for a file in `/dev/infiniband`.
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Uverbs | Self::RdmaCm)
+    }
+}
+
+/// Carries the hints over to `copy`, the result of duplicating `original`.
+fn copied(original: c_int, copy: c_int) -> c_int {
+    if copy >= 0 && setting::in_fabric() {
+        if Role::of(original).is_some() {
+            SOCKETS.suspect(copy);
+        }
+        if DIRECTORIES.state(original) & SUSPECT != 0 {
+            DIRECTORIES.suspect(copy);
+        }
+    }
+    copy
+}
+
+interpose! {
+    fn dup(fd: c_int) -> c_int = |next| copied(fd, next(fd));
+    fn dup2(fd: c_int, to: c_int) -> c_int = |next| copied(fd, next(fd, to));
+    fn dup3(fd: c_int, to: c_int, flags: c_int) -> c_int = |next| copied(fd, next(fd, to, flags));
+    fn fcntl, fcntl64(fd: c_int, command: c_int, argument: c_ulong) -> c_int = |next| match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copied(fd, next(fd, command, argument)),
+        _ => next(fd, command, argument),
+    };
+}

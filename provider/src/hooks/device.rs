@@ -1,0 +1,121 @@
+//! The files in `/dev/infiniband`: opening one, and the commands sent to it.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::os::fd::{BorrowedFd, IntoRawFd};
+
+use fabric::control::FileKind;
+use fabric::{VerbError, verb_error};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
+
+use super::descriptor::Role;
+use super::{fail, serve, setting, stand_in};
+use crate::{boundary, membership, sys};
+
+const RDMA_IOCTL_TYPE: c_ulong = 0x1b;
+
+unsafe extern "C-unwind" {
+    fn recv(fd: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
+    fn pthread_testcancel();
+}
+
+/// The device file that has this name in `/dev/infiniband`.
+pub fn named(name: &[u8]) -> Option<FileKind> {
+    match name.strip_prefix(b"uverbs") {
+        Some(number) => str::from_utf8(number).ok()?.parse().ok().map(FileKind::Uverbs),
+        None => (name == b"rdma_cm").then_some(FileKind::RdmaCm),
+    }
+}
+
+/// Opens a device file with the flags of `open`.
+pub fn open(kind: FileKind, flags: c_int) -> c_int {
+    let opened = serve(|| {
+        let node = membership::current().ok_or_else(|| verb_error!(ENODEV, "the process has left its fabric"))?;
+        let file = node.open(kind)?.0;
+        let refused = |errno| VerbError::system("setting a device file's flags", errno);
+        if flags & libc::O_CLOEXEC == 0 {
+            fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty())).map_err(refused)?;
+        }
+        if flags & libc::O_NONBLOCK != 0 {
+            fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(refused)?;
+        }
+        let fd = file.into_raw_fd();
+        if kind == FileKind::RdmaCm { Role::RdmaCm } else { Role::Uverbs }.assign(fd);
+        Ok(fd)
+    });
+    opened.unwrap_or(-1)
+}
+
+/// Serves a `write` to a descriptor that has a role.
+///
+/// # Safety
+/// The arguments are those of a call to `write`.
+#[cold]
+unsafe fn command(role: Role, fd: c_int, buffer: *const c_void, length: usize) -> isize {
+    if !role.is_device() {
+        // SAFETY: the caller's promise.
+        return unsafe { stand_in::send(role, fd, &[libc::iovec { iov_base: buffer.cast_mut(), iov_len: length }]) };
+    }
+    if buffer.is_null() {
+        return fail(libc::EFAULT);
+    }
+    let errno = Errno::last_raw();
+    // SAFETY: the descriptor is open, and the buffer and the pointers in it are the caller's promise.
+    unsafe {
+        pthread_testcancel();
+        let (file, command) = (BorrowedFd::borrow_raw(fd), std::slice::from_raw_parts(buffer.cast(), length));
+        let handler = if role == Role::Uverbs { boundary::uverbs::write } else { boundary::rdma_cm::write };
+        loop {
+            match serve(|| handler(file, command)) {
+                Ok(written) => return written as isize,
+                Err(libc::EAGAIN) if role == Role::RdmaCm => {}
+                Err(_) => return -1,
+            }
+            // GET_EVENT found none. Like the kernel's wait, this one honours O_NONBLOCK, SA_RESTART and cancellation.
+            let mut byte = 0u8;
+            if recv(fd, (&raw mut byte).cast(), 1, libc::MSG_PEEK) < 0 && Errno::last() != Errno::ECONNRESET {
+                return -1;
+            }
+            if Role::of(fd) != Some(role) {
+                return fail(libc::EBADF);
+            }
+            Errno::set_raw(errno);
+        }
+    }
+}
+
+/// Turns the end of a context's event file into the event that reports a dead device.
+///
+/// # Safety
+/// The arguments are those of a call to `read` that returned `result`.
+#[inline]
+unsafe fn after_read(fd: c_int, buffer: *mut c_void, length: usize, result: isize) -> isize {
+    if result != 0 || length != size_of::<sys::ib_uverbs_async_event_desc>() || buffer.is_null() {
+        return result;
+    }
+    // SAFETY: the caller's promise.
+    match boundary::uverbs::async_end_of_file(fd, unsafe { std::slice::from_raw_parts_mut(buffer.cast(), length) }) {
+        Some(Ok(length)) => length as isize,
+        Some(Err(error)) => fail(error.errno),
+        None => 0,
+    }
+}
+
+interpose! {
+    fn write(fd: c_int, buffer: *const c_void, length: usize) -> isize = |next| match Role::of(fd) {
+        Some(role) => command(role, fd, buffer, length),
+        None => next(fd, buffer, length),
+    };
+    fn read(fd: c_int, buffer: *mut c_void, length: usize) -> isize =
+        |next| after_read(fd, buffer, length, next(fd, buffer, length));
+    fn __read_chk(fd: c_int, buffer: *mut c_void, length: usize, room: usize) -> isize =
+        |next| after_read(fd, buffer, length, next(fd, buffer, length, room));
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |next| {
+        let is_rdma = (request >> 8) & 0xff == RDMA_IOCTL_TYPE && setting::in_fabric();
+        if is_rdma && Role::ask_kernel(fd) == Some(Role::Uverbs) {
+            serve(|| boundary::uverbs::ioctl(BorrowedFd::borrow_raw(fd), request, argument)).map_or(-1, |()| 0)
+        } else {
+            next(fd, request, argument)
+        }
+    };
+}

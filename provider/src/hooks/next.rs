@@ -1,0 +1,130 @@
+//! Finds the definition that a hook hides.
+//!
+//! `dlsym(RTLD_NEXT)` would do, but it takes the loader's lock, may allocate and clears `dlerror`; calling it for
+//! every hook at load time would tax every process. The objects from this library to libc were all loaded at start-up
+//! and never go away, so their symbol tables can be read at any moment.
+
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use libc::Elf64_Sym;
+
+use super::bytes;
+
+const DT_HASH: i64 = 4;
+const DT_STRTAB: i64 = 5;
+const DT_SYMTAB: i64 = 6;
+const DT_GNU_HASH: i64 = 0x6fff_fef5;
+const DT_VERSYM: i64 = 0x6fff_fff0;
+const STT_GNU_IFUNC: u8 = 10;
+const VERSYM_HIDDEN: u16 = 0x8000;
+
+#[repr(C)]
+struct Dynamic {
+    tag: i64,
+    value: usize,
+}
+
+/// The public start of `struct link_map`.
+#[repr(C)]
+struct Object {
+    base: usize,
+    name: *const c_char,
+    dynamic: *const Dynamic,
+    next: *const Object,
+}
+
+/// The start of `struct r_debug`.
+#[repr(C)]
+struct LoaderState {
+    version: i32,
+    first: *const Object,
+}
+
+unsafe extern "C" {
+    static _r_debug: LoaderState;
+    static _DYNAMIC: Dynamic;
+}
+
+/// A function of a later object, looked up at its first use.
+pub struct Symbol {
+    name: &'static str,
+    address: AtomicUsize,
+}
+
+impl Symbol {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicUsize::new(0) }
+    }
+
+    /// The function's address, unless this libc is too old to have it.
+    #[inline]
+    pub fn address(&self) -> Option<usize> {
+        match self.address.load(Ordering::Relaxed) {
+            0 => self.resolve(),
+            address => Some(address),
+        }
+    }
+
+    #[cold]
+    fn resolve(&self) -> Option<usize> {
+        // SAFETY: the loader keeps its list valid, and the walk ends at libc, before any object that can be unloaded.
+        let address = unsafe {
+            let objects = std::iter::successors(_r_debug.first.as_ref(), |object| {
+                if bytes(object.name).ends_with(b"/libc.so.6") { None } else { object.next.as_ref() }
+            });
+            let mut later = objects.skip_while(|object| object.dynamic != &raw const _DYNAMIC).skip(1);
+            later.find_map(|object| object.find(self.name.as_bytes()))?
+        };
+        self.address.store(address, Ordering::Relaxed);
+        Some(address)
+    }
+}
+
+impl Object {
+    /// The table that an entry of the dynamic section points to.
+    fn table<T>(&self, tag: i64) -> Option<*const T> {
+        // SAFETY: a loaded object's dynamic section is mapped, and ends with a zero tag.
+        let entries = (0..).map(|index| unsafe { &*self.dynamic.add(index) });
+        let value = entries.take_while(|entry| entry.tag != 0).find(|entry| entry.tag == tag)?.value;
+        // The loader relocates these entries only where the section is writable.
+        Some(if value < self.base { self.base + value } else { value } as *const T)
+    }
+
+    /// The indices of the symbols that may have this name.
+    fn candidates(&self, name: &[u8]) -> Option<std::ops::Range<usize>> {
+        // SAFETY: the loader relies on the same layout of the two kinds of hash table.
+        unsafe {
+            let Some(table) = self.table::<u32>(DT_GNU_HASH) else {
+                return Some(0..*self.table::<u32>(DT_HASH)?.add(1) as usize);
+            };
+            let [bucket_count, first_hashed, filter_words] = table.cast::<[u32; 3]>().read().map(|word| word as usize);
+            let hash = name.iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(u32::from(*byte)));
+            let buckets = table.add(4 + 2 * filter_words);
+            let start = *buckets.add((hash as usize).checked_rem(bucket_count)?) as usize;
+            let chain = buckets.add(bucket_count + start.checked_sub(first_hashed).filter(|_| start != 0)?);
+            Some(start..start + 1 + (0..).take_while(|index| *chain.add(*index) & 1 == 0).count())
+        }
+    }
+
+    /// The default version of a function, or else one that is kept only for old programs, like `__xstat`.
+    fn find(&self, name: &[u8]) -> Option<usize> {
+        let (symbols, strings) = (self.table::<Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+        let versions = self.table::<u16>(DT_VERSYM);
+        // SAFETY: the hash table holds indices of the symbol and version tables, and an indirect function's value
+        // is its resolver.
+        unsafe {
+            let definitions = self.candidates(name)?.filter(|index| {
+                let symbol = &*symbols.add(*index);
+                symbol.st_shndx != 0 && bytes(strings.add(symbol.st_name as usize)) == name
+            });
+            let index = definitions.min_by_key(|index| versions.map(|table| *table.add(*index) & VERSYM_HIDDEN))?;
+            let symbol = &*symbols.add(index);
+            let address = self.base + symbol.st_value as usize;
+            Some(match symbol.st_info & 0xf {
+                STT_GNU_IFUNC => std::mem::transmute::<usize, extern "C" fn() -> usize>(address)(),
+                _ => address,
+            })
+        }
+    }
+}
