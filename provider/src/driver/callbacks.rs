@@ -1,0 +1,200 @@
+//! The driver as libibverbs sees it: which devices it claims, and the life of their contexts.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::offset_of;
+use std::ptr;
+use std::sync::Once;
+
+use fabric::control::{Reply, Request};
+use fabric::{VerbError, expect_reply, verb_error};
+
+use super::DRIVER_ID;
+use super::layout::{DEVICE_TAIL, Layout, MAX_OPS};
+use crate::sys::{self, ibv_context, ibv_device};
+use crate::verbs::{self, Op};
+use crate::{edge, membership};
+
+/// `verbs_match_ent`.
+#[repr(C)]
+#[derive(Default)]
+struct MatchEntry {
+    driver_data: usize,
+    driver_id: u64,
+    pci: [u16; 2],
+    kind: u8,
+}
+
+/// `VERBS_MATCH_DRIVER_ID`. Zero ends a table.
+const MATCH_DRIVER_ID: u8 = 3;
+
+/// `verbs_device_ops`, followed by what the callbacks need to know about the library that calls them.
+#[repr(C)]
+struct Driver {
+    name: *const c_char,
+    kernel_abi_range: [u32; 2],
+    match_table: *const MatchEntry,
+    static_providers: *const c_void,
+    match_device: unsafe extern "C" fn(*mut Candidate) -> bool,
+    alloc_context: unsafe extern "C" fn(*mut ibv_device, c_int, *mut c_void) -> *mut c_void,
+    /// `import_context` where the release has it, `alloc_device` and `uninit_device`.
+    rest: [*const (); 3],
+    layout: Layout,
+}
+
+/// The size of the part of `verbs_device_ops` that is the same in every release.
+pub const DEVICE_OPS_HEAD: usize = offset_of!(Driver, rest);
+
+/// The start of `verbs_sysfs_dev`: a device in search of a driver.
+#[repr(C)]
+struct Candidate {
+    links_and_match: [*mut c_void; 4],
+    flags: c_uint,
+    sysfs_name: [u8; sys::IBV_SYSFS_NAME_MAX as usize],
+    cdev: libc::dev_t,
+    name: [u8; sys::IBV_SYSFS_NAME_MAX as usize],
+}
+
+/// `VSYSFS_READ_MODALIAS`: libibverbs takes the candidate's `modalias`, still empty, as read.
+const MODALIAS_IS_READ: c_uint = 1;
+
+/// Adds the driver to the library that was measured.
+pub fn register(layout: Layout) {
+    let ours = MatchEntry { driver_id: DRIVER_ID.into(), kind: MATCH_DRIVER_ID, ..Default::default() };
+    let mut rest = [ptr::null(), alloc_device as *const (), libc::free as *const ()];
+    rest.rotate_left(usize::from(!layout.has_import));
+    let driver: &Driver = Box::leak(Box::new(Driver {
+        name: c"fakeverbs".as_ptr(),
+        kernel_abi_range: [0, u32::MAX],
+        match_table: Box::leak(Box::new([ours, MatchEntry::default()])).as_ptr(),
+        static_providers: ptr::null(),
+        match_device,
+        alloc_context,
+        rest,
+        layout,
+    }));
+    // SAFETY: the driver starts with this release's `verbs_device_ops`, and is never freed.
+    unsafe { (driver.layout.entry.register_driver)(ptr::from_ref(driver).cast()) }
+}
+
+/// The layout of the library that lists `device`.
+///
+/// # Safety
+/// The driver claimed `device`.
+pub unsafe fn layout_of(device: *const ibv_device) -> &'static Layout {
+    // SAFETY: `verbs_device` keeps the driver's address right after its `ibv_device`, as measuring confirmed.
+    unsafe { &(*device.add(1).cast::<*const Driver>().read()).layout }
+}
+
+unsafe extern "C" fn match_device(candidate: *mut Candidate) -> bool {
+    // SAFETY: libibverbs passes a whole `verbs_sysfs_dev`, which nothing else uses meanwhile.
+    let candidate = unsafe { &mut *candidate };
+    let claim = edge::guard(|| {
+        let has_provider = has_provider(candidate).inspect_err(|error| {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| edge::complain(format_args!("no emulated device can be used: {}", error.cause)));
+        })?;
+        if has_provider == Some(false) {
+            // The host's own provider for this model would match the PCI id.
+            candidate.flags |= MODALIAS_IS_READ;
+        }
+        Ok(has_provider == Some(true))
+    });
+    claim.unwrap_or(false)
+}
+
+/// Whether the topology gives the device a provider; `None` for a device that isn't the node's.
+fn has_provider(candidate: &Candidate) -> Result<Option<bool>, VerbError> {
+    let name = CStr::from_bytes_until_nul(&candidate.name).ok().filter(|_| candidate.sysfs_name.starts_with(b"uverbs"));
+    let name = name.ok_or_else(|| verb_error!(EPROTO, "this libibverbs has an unknown verbs_sysfs_dev"))?;
+    let Some(membership) = membership::current() else { return Ok(None) };
+    let node = expect_reply!(membership.ask(&Request::Node)?, Reply::Node)?;
+    Ok(node.devices.iter().find(|device| device.name.as_bytes() == name.to_bytes()).map(|device| device.has_provider))
+}
+
+extern "C" fn alloc_device(_candidate: *mut Candidate) -> *mut c_void {
+    // SAFETY: `calloc` has no preconditions.
+    unsafe { libc::calloc(1, size_of::<ibv_device>() + DEVICE_TAIL) }
+}
+
+/// Takes over `cmd_fd`, also when it fails.
+unsafe extern "C" fn alloc_context(device: *mut ibv_device, cmd_fd: c_int, _private: *mut c_void) -> *mut c_void {
+    // SAFETY: libibverbs opens only devices that the driver claimed.
+    let layout = unsafe { layout_of(device) };
+    let opened = edge::guard(|| {
+        let size = layout.context_offset + size_of::<ibv_context>() + verbs::CONTEXT_TAIL;
+        // SAFETY: the size covers the measured `verbs_context`.
+        let start = unsafe { (layout.entry.alloc_context)(device, cmd_fd, size, 0, DRIVER_ID) };
+        if start.is_null() {
+            return Err(verb_error!(ENOMEM, "no memory for a context"));
+        }
+        // Zeros leave libibverbs' defaults, which fail with EOPNOTSUPP.
+        let mut table = [0; MAX_OPS];
+        for &(op, index) in &layout.ops {
+            table[index] = verbs::callback(op) as usize;
+        }
+        table[layout.free_context] = free_context as *const () as usize;
+        if let Some(index) = layout.reg_mr_ex {
+            table[index] = reg_mr_ex as *const () as usize;
+        }
+        // SAFETY: the context is initialised and has its tail; after a failure nobody else knows of it.
+        unsafe {
+            (layout.entry.set_ops)(start, &table);
+            let opened = verbs::open_context(start.byte_add(layout.context_offset).cast(), cmd_fd);
+            opened.map(|()| start).inspect_err(|_| release(layout, start))
+        }
+    });
+    opened.unwrap_or(ptr::null_mut())
+}
+
+unsafe extern "C" fn free_context(context: *mut ibv_context) {
+    let _ = edge::guard(|| {
+        // SAFETY: `alloc_context` made the context, and the program has given it up.
+        unsafe {
+            let layout = layout_of((*context).device);
+            verbs::close_context(context);
+            release(layout, context.byte_sub(layout.context_offset).cast());
+        }
+        Ok(())
+    });
+}
+
+/// Closes the descriptors of a `verbs_context` and frees it.
+unsafe fn release(layout: &Layout, start: *mut c_void) {
+    // SAFETY: the caller owns the context, which libibverbs took from `calloc`.
+    unsafe {
+        (layout.entry.uninit_context)(start);
+        libc::free(start);
+    }
+}
+
+/// The start of `ibv_mr_init_attr`, which is newer than the oldest headers that we build with.
+#[repr(C)]
+struct MrAttributes {
+    length: usize,
+    access: c_int,
+    comp_mask: u64,
+    iova: u64,
+    address: *mut c_void,
+}
+
+/// Serves `ibv_reg_mr_ex` for host memory. dma-buf and DMA handles are unsupported.
+unsafe extern "C" fn reg_mr_ex(pd: *mut sys::ibv_pd, attributes: *const MrAttributes) -> *mut sys::ibv_mr {
+    const IOVA: u64 = 1 << 0;
+    const ADDRESS: u64 = 1 << 1;
+    type RegMr = unsafe extern "C" fn(*mut sys::ibv_pd, *mut c_void, usize, u64, c_int) -> *mut sys::ibv_mr;
+
+    // SAFETY: libibverbs passes whole attributes, and the callback has the signature of `reg_mr`.
+    let (attributes, reg_mr) =
+        unsafe { (&*attributes, std::mem::transmute::<*const c_void, Option<RegMr>>(verbs::callback(Op::RegMr))) };
+    let mask = attributes.comp_mask;
+    let checked = edge::guard(|| match reg_mr {
+        Some(reg_mr) if mask & !IOVA == ADDRESS => Ok(reg_mr),
+        _ if mask & !IOVA == 0 => Err(verb_error!(EINVAL, "the region has no address")),
+        _ => Err(verb_error!(EOPNOTSUPP, "only host memory can be registered (comp_mask is {mask:#x})")),
+    });
+    let iova = if mask & IOVA == 0 { attributes.address as u64 } else { attributes.iova };
+    // SAFETY: the arguments are the caller's, as for `ibv_reg_mr_iova`.
+    checked.map_or(ptr::null_mut(), |reg_mr| unsafe {
+        reg_mr(pd, attributes.address, attributes.length, iova, attributes.access)
+    })
+}
