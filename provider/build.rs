@@ -1,4 +1,4 @@
-//! Generates bindings from the system's public RDMA headers.
+//! Generates bindings from the system's public RDMA headers, and compiles the library's variadic functions.
 
 use std::path::PathBuf;
 
@@ -11,8 +11,14 @@ const HEADERS: &str = "
 #include <rdma/rdma_netlink.h>
 ";
 
+/// Stable Rust can't define a function that reads variadic arguments.
+const VARIADIC: &str = "src/driver/warnings.c";
+
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=src/driver");
+    if std::path::Path::new(VARIADIC).exists() {
+        cc::Build::new().file(VARIADIC).warnings_into_errors(true).compile("variadic");
+    }
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindgen::builder()
         .header_contents("rdma.h", HEADERS)

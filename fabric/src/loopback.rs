@@ -1,0 +1,155 @@
+//! The loopback aliases that stand for a fabric's IP addresses in preload isolation.
+//!
+//! Each fabric has a block of 127.0.0.0/8 to itself. Every address of a node has an alias there, and so have its two
+//! wildcards, `0.0.0.0` and `::`. The supervisor writes the table once; the library maps it and reads it in place.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::Path;
+
+use crate::address::Gid;
+use crate::topology::{InterfaceAddress, Node, Topology};
+
+/// The table of aliases, in the fabric's directory.
+pub const TABLE_NAME: &str = "aliases";
+/// The directory, in the fabric's, where the library notes which ports are bound to a wildcard.
+pub const PORTS_NAME: &str = "ports";
+
+/// Hosts use the start of 127.0.0.0/8 themselves, and its last address is a broadcast.
+const FIRST_ALIAS: u32 = Ipv4Addr::new(127, 2, 0, 0).to_bits();
+const BLOCK_SIZE: u32 = 1 << 14;
+const BLOCK_COUNT: u32 = (Ipv4Addr::new(127, 255, 0, 0).to_bits() - FIRST_ALIAS) / BLOCK_SIZE;
+
+/// An entry is the address, its prefix length, the alias, and the node's name padded with zeros.
+const ENTRY_SIZE: usize = 16 + 1 + 4 + 64;
+
+/// One address of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry<'a>(&'a [u8; ENTRY_SIZE]);
+
+impl<'a> Entry<'a> {
+    fn encode(node: &str, address: InterfaceAddress, alias: Ipv4Addr) -> impl Iterator<Item = u8> {
+        let fixed = Gid::from_ip(address.address).0.into_iter().chain([address.prefix_len]).chain(alias.octets());
+        fixed.chain(node.bytes()).chain(std::iter::repeat(0)).take(ENTRY_SIZE)
+    }
+
+    /// The address that programs see.
+    pub fn address(self) -> IpAddr {
+        Gid(std::array::from_fn(|index| self.0[index])).to_ip()
+    }
+
+    /// The address that the kernel sees.
+    pub fn alias(self) -> Ipv4Addr {
+        Ipv4Addr::new(self.0[17], self.0[18], self.0[19], self.0[20])
+    }
+
+    /// The name of the node.
+    pub fn node(self) -> &'a [u8] {
+        self.0[21..].split(|byte| *byte == 0).next().unwrap_or_default()
+    }
+
+    /// Whether the entry stands for all addresses of its node.
+    pub fn is_wildcard(self) -> bool {
+        self.address().is_unspecified()
+    }
+
+    /// Whether `other` is in this address's subnet.
+    pub fn is_next_to(self, other: IpAddr) -> bool {
+        !self.is_wildcard() && InterfaceAddress { address: self.address(), prefix_len: self.0[16] }.contains(other)
+    }
+}
+
+/// Entries of the table: all of them, or those of one node.
+#[derive(Clone, Copy, Debug)]
+pub struct Table<'a>(&'a [[u8; ENTRY_SIZE]]);
+
+impl<'a> Table<'a> {
+    /// The table in the content of [`TABLE_NAME`].
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self(bytes.as_chunks().0)
+    }
+
+    /// The entries. Those of a node are together: its wildcards, then its management addresses, then the rest.
+    pub fn entries(self) -> impl Iterator<Item = Entry<'a>> + Clone {
+        self.0.iter().map(Entry)
+    }
+
+    /// The entries of the node with this name.
+    pub fn of_node(self, name: impl Iterator<Item = u8> + Clone) -> Self {
+        let belongs = |entry: &Entry<'_>| entry.node().iter().copied().eq(name.clone());
+        let start = self.entries().take_while(|entry| !belongs(entry)).count();
+        Self(&self.0[start..][..self.entries().skip(start).take_while(belongs).count()])
+    }
+
+    /// The entry of an address.
+    pub fn find(self, address: IpAddr) -> Option<Entry<'a>> {
+        self.entries().find(|entry| entry.address() == address)
+    }
+
+    /// The entry that has this alias.
+    pub fn find_alias(self, alias: Ipv4Addr) -> Option<Entry<'a>> {
+        let first = self.entries().next()?.alias();
+        self.0.get(alias.to_bits().wrapping_sub(first.to_bits()) as usize).map(Entry)
+    }
+
+    /// Whether `address` is in the subnet of any entry.
+    pub fn covers(self, address: IpAddr) -> bool {
+        self.entries().any(|entry| entry.is_next_to(address))
+    }
+
+    /// The address that a node with these entries uses to talk to `peer`: the same, one in its subnet, or the first.
+    pub fn facing(self, peer: IpAddr) -> Option<Entry<'a>> {
+        let usable = self.entries().filter(|entry| !entry.is_wildcard() && entry.address().is_ipv4() == peer.is_ipv4());
+        usable.min_by_key(|entry| (entry.address() != peer, !entry.is_next_to(peer)))
+    }
+}
+
+/// A fabric's hold on its block of aliases, until it is dropped or the process ends.
+#[derive(Debug)]
+pub struct Reservation {
+    /// An abstract socket's name is unique in a network namespace, just as far as a loopback address is.
+    _name: UnixDatagram,
+}
+
+/// Reserves a block and writes the table into the fabric's `directory`.
+///
+/// # Errors
+/// The fabric has more addresses than a block, every block is taken, or the table can't be written.
+pub fn reserve(directory: &Path, topology: &Topology) -> io::Result<Reservation> {
+    // A random block is unlikely to have the last fabric's connections in TIME_WAIT.
+    let start = fastrand::u32(..BLOCK_COUNT);
+    for block in (start..BLOCK_COUNT).chain(0..start) {
+        let first = FIRST_ALIAS + block * BLOCK_SIZE;
+        let name = SocketAddr::from_abstract_name(format!("fakeverbs/{}", Ipv4Addr::from_bits(first)))?;
+        match UnixDatagram::bind_addr(&name) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(error),
+            Ok(socket) => {
+                std::fs::write(directory.join(TABLE_NAME), encode(topology, first)?)?;
+                std::fs::create_dir_all(directory.join(PORTS_NAME))?;
+                return Ok(Reservation { _name: socket });
+            }
+        }
+    }
+    Err(io::Error::other(format!("{BLOCK_COUNT} fabrics are running, which leaves no loopback addresses for another")))
+}
+
+fn addresses(node: &Node) -> impl Iterator<Item = InterfaceAddress> {
+    let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    let ports = node.devices.iter().flat_map(|device| &device.ports).filter_map(|port| port.netdev.as_ref());
+    let assigned = [&node.management].into_iter().chain(ports).flat_map(|netdev| netdev.addresses.iter().copied());
+    wildcards.map(|address| InterfaceAddress { address, prefix_len: 0 }).into_iter().chain(assigned)
+}
+
+fn encode(topology: &Topology, first_alias: u32) -> io::Result<Vec<u8>> {
+    let all = || topology.nodes.iter().flat_map(|node| addresses(node).map(|address| (&node.name, address)));
+    let count = all().count();
+    if count > BLOCK_SIZE as usize {
+        let cause = format!("the fabric needs {count} loopback addresses, and preload isolation has {BLOCK_SIZE}");
+        return Err(io::Error::other(cause));
+    }
+    let aliases = (first_alias..).map(Ipv4Addr::from_bits);
+    Ok(all().zip(aliases).flat_map(|((node, address), alias)| Entry::encode(node, address, alias)).collect())
+}
