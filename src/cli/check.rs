@@ -2,9 +2,18 @@
 
 use std::process::ExitCode;
 
+/// Check a topology file without starting anything.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A topology file, or the name of a built-in fixture.
+    file: String,
+}
 
-pub fn run(_args: Args) -> super::Result<ExitCode> {
-    Err("this command is not built yet".into())
+pub fn run(args: Args) -> super::Result<ExitCode> {
+    let topology = fabric::topology::load(&args.file)?;
+    let devices = topology.nodes.iter().map(|node| node.devices.len()).sum();
+    let counts = [(topology.nodes.len(), "node"), (devices, "device"), (topology.ports().count(), "port")];
+    let counts = counts.map(|(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }));
+    println!("{}: ok: {}", args.file, counts.join(", "));
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,9 +1,11 @@
 //! A topology with every default filled in. Sysfs, verbs, netlink and the connection manager all read this one model.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::Rate;
 use crate::address::{Gid, Guid, Lid, Mtu, Pkey};
 
 /// A whole cluster.
@@ -36,7 +38,7 @@ pub struct PortId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
-    /// The management interface, `eth0`. The node's name resolves to its first address.
+    /// The management interface: `eth0`, or `mgmt0` if a port has that name. The node's name resolves to its first address.
     pub management: Netdev,
     /// The bytes that one process may lock; `None` is unlimited.
     pub memlock: Option<u64>,
@@ -55,7 +57,9 @@ pub struct Device {
     pub node_type: NodeType,
     pub node_guid: Guid,
     pub sys_image_guid: Guid,
+    pub node_desc: String,
     pub identity: Identity,
+    pub pci: Pci,
     pub limits: Limits,
     pub ports: Vec<Port>,
 }
@@ -81,7 +85,7 @@ pub enum NodeType {
 }
 
 /// What a device says that it is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub model: String,
     pub kernel_driver: String,
@@ -92,10 +96,48 @@ pub struct Identity {
     pub vendor_id: u32,
     pub vendor_part_id: u32,
     pub hw_ver: u32,
+    /// Empty if the kernel driver has no such attribute.
+    pub hca_type: String,
+}
+
+/// The PCI function behind a device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pci {
+    pub address: PciAddress,
+    pub vendor: u16,
+    pub device: u16,
+    pub subsystem_vendor: u16,
+    pub subsystem_device: u16,
+    /// The driver bound to the function: `mlx5_core`, where the RDMA driver is `mlx5_ib`.
+    pub driver: String,
+    /// -1 if the platform doesn't say.
+    pub numa_node: i32,
+    /// The PCI Express generation, 1 to 6.
+    pub generation: u8,
+    pub lanes: u8,
+}
+
+/// A place in the emulated PCI domain. Bus 0 holds the bridges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PciAddress {
+    pub bus: u8,
+    pub slot: u8,
+    pub function: u8,
+}
+
+impl PciAddress {
+    /// Far from the domains that firmware numbers from 0, and within the 16 bits that hwloc and UCX accept.
+    pub const DOMAIN: u16 = 0xfa6e;
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", Self::DOMAIN, self.bus, self.slot, self.function)
+    }
 }
 
 /// The limits of `ibv_device_attr`, and two that verbs only reveal by refusing. Zero means unsupported.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub max_mr_size: u64,
     pub page_size_cap: u64,
@@ -142,6 +184,8 @@ pub struct Port {
     pub guid: Guid,
     /// Zero on Ethernet, and until a subnet manager has assigned one.
     pub lid: Lid,
+    /// The LID that the port has whenever it is active. No other port of the network has it.
+    pub reserved_lid: Lid,
     pub lmc: u8,
     pub sm_lid: Lid,
     /// The used part of the GID table; the slots after it, up to `gid_table_len`, are empty.
@@ -169,6 +213,25 @@ pub enum Link {
     Infiniband,
     Roce,
     Iwarp,
+}
+
+impl Link {
+    /// The name in topology files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Infiniband => "infiniband",
+            Self::Roce => "roce",
+            Self::Iwarp => "iwarp",
+        }
+    }
+}
+
+/// `ibv_port_attr.link_layer`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    Unspecified = 0,
+    Infiniband,
+    Ethernet,
 }
 
 /// A port's logical state. The discriminants are those of `ibv_port_state`.
@@ -204,6 +267,8 @@ pub struct Netdev {
     pub mtu: u32,
     /// Every address, the IPv6 link-local one included.
     pub addresses: Vec<InterfaceAddress>,
+    /// The interfaces under this one, if it is a bond. They exist only in sysfs.
+    pub bond_links: Vec<String>,
 }
 
 /// An IP address with its prefix length.
@@ -223,6 +288,20 @@ impl InterfaceAddress {
         };
         common >= u32::from(self.prefix_len)
     }
+}
+
+impl fmt::Display for InterfaceAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.prefix_len)
+    }
+}
+
+/// A name that no node of the topology has.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("unknown node {name:?}; the nodes are {valid}")]
+pub struct UnknownNode {
+    name: String,
+    valid: String,
 }
 
 impl Topology {
@@ -249,6 +328,22 @@ impl Topology {
     /// The node with this name.
     pub fn find_node(&self, name: &str) -> Option<NodeId> {
         self.nodes.iter().position(|node| node.name == name).map(NodeId)
+    }
+
+    /// The node with this name.
+    ///
+    /// # Errors
+    /// If there is none. The error lists the valid names.
+    pub fn node_named(&self, name: &str) -> Result<NodeId, UnknownNode> {
+        const LISTED: usize = 32;
+        self.find_node(name).ok_or_else(|| {
+            let names: Vec<&str> = self.nodes.iter().map(|node| node.name.as_str()).collect();
+            let valid = match names.as_slice() {
+                [.., last] if names.len() > LISTED => format!("{}, ... {last}", names[..LISTED - 1].join(", ")),
+                all => all.join(", "),
+            };
+            UnknownNode { name: name.to_owned(), valid }
+        })
     }
 
     /// The ports of one node's present devices.
@@ -281,12 +376,26 @@ impl Device {
     pub fn port(&self, number: u8) -> Option<&Port> {
         self.ports.get(usize::from(number).checked_sub(1)?)
     }
+
+    /// The link layer that one of this device's ports reports. EFA, whose node type is unspecified, reports none.
+    pub fn link_layer(&self, port: &Port) -> LinkLayer {
+        match (self.node_type, port.link) {
+            (NodeType::Unspecified, _) => LinkLayer::Unspecified,
+            (_, Link::Infiniband) => LinkLayer::Infiniband,
+            (_, Link::Roce | Link::Iwarp) => LinkLayer::Ethernet,
+        }
+    }
 }
 
 impl Port {
     /// The GID at `index`, unless that slot is empty.
     pub fn gid(&self, index: usize) -> Option<GidEntry> {
         self.gids.get(index).copied().flatten()
+    }
+
+    /// The active width and speed.
+    pub fn rate(&self) -> Rate {
+        Rate { width: self.active_width, speed: self.active_speed }
     }
 
     /// `ibv_port_attr.phys_state`: LinkUp, or what an unplugged port shows (Polling; Disabled on Ethernet).

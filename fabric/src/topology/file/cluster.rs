@@ -1,0 +1,156 @@
+//! The top level of a topology file and its `[[node]]` tables, and the defaults that depend on the whole cluster.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use rustc_hash::FxHashMap;
+
+use super::document::{Problem, Result, Table, Value, quoted};
+use super::hostlist::Hostlist;
+use super::port::{Interfaces, Position};
+use super::{device, gids, spelling, uniqueness};
+use crate::address::Lid;
+use crate::topology::{Device, InterfaceAddress, Link, Netdev, Node, NodeType, Port, PortState, Topology};
+
+/// The most nodes in a topology.
+pub const MAX_NODES: usize = 16384;
+/// The most ports in a topology, over all nodes. There are enough unicast LIDs for them.
+pub const MAX_PORTS: usize = 32768;
+/// Each device has a PCI bus of its own.
+const MAX_NODE_DEVICES: usize = 255;
+const MAX_FAULTS: usize = 4096;
+const FIRST_MULTICAST_LID: usize = 0xc000;
+
+/// For `eth0`, the first that fits: a range reserved for documentation, and one for benchmarks.
+const MANAGEMENT_SUBNETS: [(Ipv4Addr, u8); 2] = [(Ipv4Addr::new(192, 0, 2, 0), 24), (Ipv4Addr::new(198, 18, 0, 0), 15)];
+
+pub fn build(root: Table) -> Result<Topology> {
+    root.allow("key", &[&["version", "node", "faults"]])?;
+    root.read("version", |value| value.spelled("1 for this fakeverbs", |text| (text == "1").then_some(())))?;
+
+    let (mut nodes, mut tables) = (Vec::new(), Vec::new());
+    for (table, names) in node_groups(root)? {
+        for (name, n) in names.names() {
+            let table = table.numbered(n.unwrap_or(nodes.len() as u32 + 1));
+            nodes.push(node(table, name, nodes.len())?);
+            tables.push(table);
+        }
+    }
+    let mut topology = Topology { nodes, faults: Vec::new() };
+    uniqueness::check(&topology, &tables)?;
+    assign_management_addresses(&mut topology).or_else(|cause| root.refuse("node", cause))?;
+    assign_lids(&mut topology).or_else(|cause| root.refuse("node", cause))?;
+    root.set("faults", &mut topology.faults, |value| value.list(MAX_FAULTS, |line| line.verbatim(1024)))?;
+    Ok(topology)
+}
+
+/// The `[[node]]` tables with their names, counted before any range is expanded.
+fn node_groups(root: Table) -> Result<Vec<(Table, Hostlist)>> {
+    let (mut groups, mut nodes, mut ports) = (Vec::new(), 0, 0);
+    for table in root.tables("node", MAX_NODES)? {
+        table.allow("node key", &[&["name", "memlock", "device"]])?;
+        let Some(name) = table.get("name") else { return table.refuse("name", "a node needs a name") };
+        let names = Hostlist::parse(name.verbatim(4096)?.trim()).or_else(|cause| name.refuse(cause))?;
+        nodes += names.count();
+        if nodes > MAX_NODES as u64 {
+            return name.refuse(format!("this makes {nodes} nodes; at most {MAX_NODES} are supported"));
+        }
+        for device in table.tables("device", MAX_NODE_DEVICES)? {
+            ports += names.count() * device::port_tables(device)?.len() as u64;
+        }
+        if ports > MAX_PORTS as u64 {
+            return name.refuse(format!("this makes {ports} ports; at most {MAX_PORTS} are supported"));
+        }
+        groups.push((table, names));
+    }
+    if groups.is_empty() {
+        return Err(Problem { at: 0, cause: "the topology has no nodes; add a [[node]] with a name".to_owned() });
+    }
+    Ok(groups)
+}
+
+fn node(table: Table, name: String, index: usize) -> Result<Node> {
+    if !spelling::is_name(&name, 64) {
+        let rule = "use 1 to 64 letters, digits, '_', '-' and '.', and start with neither '-' nor '.'";
+        return table.refuse("name", format!("{} can't be a node's name: {rule}", quoted(&name)));
+    }
+    if name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok() {
+        return table.refuse("name", format!("{name:?} can't be a node's name: it already stands for an address"));
+    }
+    let device_tables = table.tables("device", MAX_NODE_DEVICES)?;
+    let mut interfaces = Interfaces::new(&device_tables)?;
+    let mut devices = Vec::with_capacity(device_tables.len());
+    for table in device_tables {
+        devices.push(device::build(table, (index, &name), &devices, &mut interfaces)?);
+    }
+    assign_pci_buses(&mut devices);
+
+    let mac = Position { node: index, device: MAX_NODE_DEVICES, port: 0 }.mac();
+    let addresses = vec![gids::link_local(gids::eui64(mac))];
+    let management =
+        Netdev { name: interfaces.management_name(), ifindex: 2, mac, mtu: 1500, addresses, bond_links: Vec::new() };
+    Ok(Node { name, management, memlock: table.read("memlock", memlock)?.flatten(), devices })
+}
+
+fn memlock(value: Value) -> Result<Option<u64>> {
+    value.spelled("a size such as \"64 KiB\", or \"unlimited\"", |text| {
+        let is_unlimited = ["unlimited", "infinity", "-1"].iter().any(|word| word.eq_ignore_ascii_case(text));
+        if is_unlimited { Some(None) } else { spelling::size(text).map(Some) }
+    })
+}
+
+fn assign_pci_buses(devices: &mut [Device]) {
+    let taken: Vec<u8> = devices.iter().map(|device| device.pci.address.bus).collect();
+    let free = (1..=u8::MAX).filter(|bus| !taken.contains(bus));
+    for (device, bus) in devices.iter_mut().filter(|device| device.pci.address.bus == 0).zip(free) {
+        device.pci.address.bus = bus;
+    }
+}
+
+fn assign_management_addresses(topology: &mut Topology) -> std::result::Result<(), String> {
+    let clashes = |subnet: InterfaceAddress| {
+        let mut used = topology.ports().flat_map(|(_, port)| &port.netdev).flat_map(|netdev| &netdev.addresses);
+        used.any(|used| used.contains(subnet.address) || subnet.contains(used.address))
+    };
+    let (base, prefix_len) = (MANAGEMENT_SUBNETS.into_iter())
+        .filter(|(_, prefix_len)| topology.nodes.len() <= (1 << (32 - prefix_len)) - 2)
+        .find(|&(base, prefix_len)| !clashes(InterfaceAddress { address: base.into(), prefix_len }))
+        .ok_or("the ports' subnets leave no room for the management network; keep 198.18.0.0/15 free")?;
+    for (node, host) in topology.nodes.iter_mut().zip(1..) {
+        let address = Ipv4Addr::from_bits(base.to_bits() + host).into();
+        node.management.addresses.insert(0, InterfaceAddress { address, prefix_len });
+    }
+    Ok(())
+}
+
+/// The ports that a subnet manager looks after.
+fn managed_ports(topology: &mut Topology) -> impl Iterator<Item = &mut Port> {
+    let devices = topology.nodes.iter_mut().flat_map(|node| &mut node.devices);
+    let ports = devices.filter(|device| device.node_type != NodeType::Unspecified).flat_map(|device| &mut device.ports);
+    ports.filter(|port| port.link == Link::Infiniband)
+}
+
+/// Plays subnet manager, on the first active port of each network. LIDs count up from 1, around the stated ones.
+fn assign_lids(topology: &mut Topology) -> std::result::Result<(), String> {
+    let mut taken = vec![false; 1 << 16];
+    for port in managed_ports(topology).filter(|port| port.reserved_lid != Lid(0)) {
+        taken[usize::from(port.reserved_lid.0)..][..1 << port.lmc].fill(true);
+    }
+    let (mut next, mut managers) = (1usize, FxHashMap::default());
+    for port in managed_ports(topology) {
+        if port.reserved_lid == Lid(0) {
+            let count = 1 << port.lmc;
+            let mut candidates = (next.next_multiple_of(count)..FIRST_MULTICAST_LID).step_by(count);
+            let base = (candidates.find(|base| !taken[*base..][..count].contains(&true)))
+                .ok_or("the ports need more LIDs than a subnet has; lower their lmc")?;
+            (port.reserved_lid, next) = (Lid(base as u16), base + count);
+        }
+        if port.state == PortState::Active {
+            port.lid = port.reserved_lid;
+            let manager = *managers.entry(port.network.clone()).or_insert(port.lid);
+            if port.sm_lid == Lid(0) {
+                port.sm_lid = manager;
+            }
+        }
+    }
+    Ok(())
+}
