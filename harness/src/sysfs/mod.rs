@@ -1,22 +1,74 @@
 //! A node's sysfs and device trees, in the kernel's shape.
 
+mod net;
+mod pci;
+mod rdma;
+mod tree;
+
 use std::io;
 use std::path::Path;
 
 use fabric::control::Traffic;
-use fabric::topology::Node;
+use fabric::topology::{Cdev, Node};
+
+use tree::Tree;
 
 /// Writes `root/sys` and `root/dev` for a node.
-pub fn render(_node: &Node, _root: &Path) -> io::Result<()> {
-    Ok(())
+///
+/// # Errors
+/// If a file can't be written, or is there already. The error names it.
+pub fn render(node: &Node, root: &Path) -> io::Result<()> {
+    render_sys(node, &root.join("sys"))?;
+    dev(node).write(&root.join("dev"))
+}
+
+/// Writes a node's sysfs tree alone, with `directory` in the place of `/sys`.
+///
+/// # Errors
+/// As for [`render`].
+pub fn render_sys(node: &Node, directory: &Path) -> io::Result<()> {
+    sys(node).write(directory)
 }
 
 /// Changes the trees in `root`, rendered from `old`, to show `new`. Readers never see a half-written file.
-pub fn update(_old: &Node, _new: &Node, _root: &Path) -> io::Result<()> {
-    Ok(())
+///
+/// # Errors
+/// If a file can't be written. The error names it.
+pub fn update(old: &Node, new: &Node, root: &Path) -> io::Result<()> {
+    if old == new {
+        return Ok(());
+    }
+    dev(new).write_over(&dev(old), &root.join("dev"))?;
+    sys(new).write_over(&sys(old), &root.join("sys"))
 }
 
-/// Writes the counters of one port of the device at `device` in [`Node::devices`].
-pub fn write_counters(_node: &Node, _device: usize, _port: u8, _traffic: Traffic, _root: &Path) -> io::Result<()> {
-    Ok(())
+/// Writes the counters of one port of the device at `device` in [`Node::devices`]. A removed device has none.
+///
+/// # Errors
+/// If a file can't be written. The error names it.
+pub fn write_counters(node: &Node, device: usize, port: u8, traffic: Traffic, root: &Path) -> io::Result<()> {
+    let Some(device) = node.devices.get(device).filter(|device| device.present) else { return Ok(()) };
+    let directory = root.join("sys").join(rdma::port_directory(device, port)).join("counters");
+    let mut counters = rdma::traffic_counters(traffic).into_iter();
+    counters.try_for_each(|(name, count)| tree::refresh(&directory.join(name), format!("{count}\n").as_bytes()))
+}
+
+fn sys(node: &Node) -> Tree {
+    let mut tree = Tree::default();
+    pci::add(&mut tree, node);
+    net::add(&mut tree, node);
+    rdma::add(&mut tree, node);
+    tree
+}
+
+/// Programs only check that these are character devices: the library answers their `open`.
+fn dev(node: &Node) -> Tree {
+    let mut tree = Tree::default();
+    tree.at("infiniband").foreign_link("rdma_cm", "/dev/null");
+    for (index, device) in node.devices.iter().enumerate() {
+        if device.present && device.cdev != Cdev::Missing {
+            tree.at("infiniband").foreign_link(format_args!("uverbs{index}"), "/dev/null");
+        }
+    }
+    tree
 }
