@@ -1,1 +1,3 @@
-//! Turns a sysfs tree into a topology that replays it.
+//! Turns a live host, or a copy of its sysfs tree, into a topology that replays it. It only reads.
+
+pub mod host;
