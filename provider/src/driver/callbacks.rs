@@ -34,7 +34,7 @@ struct Driver {
     kernel_abi_range: [u32; 2],
     match_table: *const MatchEntry,
     static_providers: *const c_void,
-    match_device: unsafe extern "C" fn(*mut Candidate) -> bool,
+    match_device: unsafe extern "C" fn(*const Candidate) -> bool,
     alloc_context: unsafe extern "C" fn(*mut ibv_device, c_int, *mut c_void) -> *mut c_void,
     /// `import_context` where the release has it, `alloc_device` and `uninit_device`.
     rest: [*const (); 3],
@@ -53,9 +53,6 @@ struct Candidate {
     cdev: libc::dev_t,
     name: [u8; sys::IBV_SYSFS_NAME_MAX as usize],
 }
-
-/// `VSYSFS_READ_MODALIAS`: libibverbs takes the candidate's `modalias`, still empty, as read.
-const MODALIAS_IS_READ: c_uint = 1;
 
 /// Adds the driver to the library that was measured.
 pub fn register(layout: Layout) {
@@ -85,33 +82,28 @@ pub unsafe fn layout_of(device: *const ibv_device) -> &'static Layout {
     unsafe { &(*device.add(1).cast::<*const Driver>().read()).layout }
 }
 
-unsafe extern "C" fn match_device(candidate: *mut Candidate) -> bool {
-    // SAFETY: libibverbs passes a whole `verbs_sysfs_dev`, which nothing else uses meanwhile.
-    let candidate = unsafe { &mut *candidate };
+unsafe extern "C" fn match_device(candidate: *const Candidate) -> bool {
     let claim = edge::guard(|| {
-        let has_provider = has_provider(candidate).inspect_err(|error| {
+        // SAFETY: libibverbs passes a whole `verbs_sysfs_dev`.
+        has_provider(unsafe { &*candidate }).inspect_err(|error| {
             static SAID: Once = Once::new();
             SAID.call_once(|| edge::complain(format_args!("no emulated device can be used: {}", error.cause)));
-        })?;
-        if has_provider == Some(false) {
-            // The host's own provider for this model would match the PCI id.
-            candidate.flags |= MODALIAS_IS_READ;
-        }
-        Ok(has_provider == Some(true))
+        })
     });
     claim.unwrap_or(false)
 }
 
-/// Whether the topology gives the device a provider; `None` for a device that isn't the node's.
-fn has_provider(candidate: &Candidate) -> Result<Option<bool>, VerbError> {
+/// Whether the device is the node's, and the topology gives it a provider. The host's own providers pass over the
+/// others too, because sysfs shows no `modalias` for them.
+fn has_provider(candidate: &Candidate) -> Result<bool, VerbError> {
     let name = CStr::from_bytes_until_nul(&candidate.name).ok().filter(|_| candidate.sysfs_name.starts_with(b"uverbs"));
     let name = name.ok_or_else(|| verb_error!(EPROTO, "this libibverbs has an unknown verbs_sysfs_dev"))?;
-    let Some(membership) = membership::current() else { return Ok(None) };
+    let Some(membership) = membership::current() else { return Ok(false) };
     let node = expect_reply!(membership.ask(&Request::Node)?, Reply::Node)?;
-    Ok(node.devices.iter().find(|device| device.name.as_bytes() == name.to_bytes()).map(|device| device.has_provider))
+    Ok(node.devices.iter().any(|device| device.has_provider && device.name.as_bytes() == name.to_bytes()))
 }
 
-extern "C" fn alloc_device(_candidate: *mut Candidate) -> *mut c_void {
+extern "C" fn alloc_device(_candidate: *const Candidate) -> *mut c_void {
     // SAFETY: `calloc` has no preconditions.
     unsafe { libc::calloc(1, size_of::<ibv_device>() + DEVICE_TAIL) }
 }

@@ -2,9 +2,11 @@
 
 mod callbacks;
 mod layout;
+mod legacy;
 mod library;
+mod quiet;
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CStr, CString, c_int};
 use std::sync::{Mutex, PoisonError};
 
 use crate::{edge, membership, sys};
@@ -27,7 +29,10 @@ pub fn on_discovery() {
     let _ = edge::guard(|| {
         let mut met = MET.lock().unwrap_or_else(PoisonError::into_inner);
         for path in library::loaded() {
-            if !met.contains(&path) && Library::open(&path).is_some_and(|library| meet(library, &path)) {
+            if !met.contains(&path)
+                && let Some(library) = Library::open(&path)
+            {
+                meet(library, &path);
                 met.push(path);
             }
         }
@@ -35,20 +40,21 @@ pub fn on_discovery() {
     });
 }
 
-/// Registers with one libibverbs, and tells whether that settles the matter for good.
-fn meet(library: Library, path: &std::ffi::CStr) -> bool {
-    if membership::current().is_none() {
-        return false;
+/// Registers with one libibverbs. Outside a fabric, rdma-core is left untouched.
+fn meet(library: Library, path: &CStr) {
+    let in_fabric = membership::current().is_some();
+    if in_fabric {
+        match layout::measure(&library) {
+            Ok(layout) => callbacks::register(layout),
+            Err(cause) => edge::complain(format_args!(
+                "{} can't use emulated devices: {cause}; rdma-core 28 to 65 is known to work",
+                path.to_string_lossy()
+            )),
+        }
     }
-    match layout::measure(&library) {
-        Ok(layout) => callbacks::register(layout),
-        Err(cause) => edge::complain(format_args!(
-            "{} can't use emulated devices: {cause}; rdma-core 28 to 65 is known to work",
-            path.to_string_lossy()
-        )),
+    if (quiet::is_on() && legacy::register(&library)) || in_fabric {
+        library.keep_loaded();
     }
-    library.keep_loaded();
-    true
 }
 
 /// Makes `ibv_qp_to_qp_ex` accept a queue pair that starts a buffer of `QP_SIZE` bytes.
