@@ -1,50 +1,168 @@
 //! The connection manager: the kernel's side of `/dev/infiniband/rdma_cm`.
+//!
+//! One [`ConnectionManager`] serves every node. Ids exchange the messages of the InfiniBand protocol, or of iWARP's,
+//! by function call; a message that finds no way waits for the fabric to heal or for its time-out.
 
+mod changes;
+mod channel;
+mod command;
+mod connect;
+mod directory;
+mod endpoint;
+mod exchange;
+mod handles;
 mod host;
+mod id;
+mod iwarp;
+mod listen;
+mod multicast;
+mod ports;
+mod qp_attributes;
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod timers;
 
-pub use host::{Host, Injected, IwarpEnd};
-
-/// A command on an `rdma_cm` file.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Command {}
-
-/// The answer to a [`Command`].
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Response {}
-
+use std::collections::BTreeSet;
 use std::time::Instant;
 
-use crate::VerbError;
+use rustc_hash::FxHashMap;
+
+pub use command::*;
+pub use endpoint::{Endpoint, PortSpace, ServiceId};
+pub use host::{Host, Injected, IwarpEnd};
+
+use self::channel::Channel;
+use self::directory::Directory;
+use self::handles::Handles;
+use self::id::{Ids, Key, State};
+use self::multicast::Membership;
+use self::ports::Ports;
+use crate::address::Qpn;
 use crate::control::FileId;
-use crate::topology::NodeId;
+use crate::topology::{DeviceId, NodeId};
+use crate::{VerbError, require, verb_error};
 
 /// The connection managers of all nodes.
 #[derive(Default)]
-pub struct ConnectionManager {}
+pub struct ConnectionManager {
+    ids: Ids,
+    channels: FxHashMap<FileId, Channel>,
+    nodes: FxHashMap<NodeId, NodeTables>,
+    directory: Directory,
+    timers: BTreeSet<(Instant, Key)>,
+    /// The last id that offered each queue pair to a peer.
+    offered: FxHashMap<(DeviceId, Qpn), Key>,
+    /// Counts queued events, to order them, and groups that the subnet manager has named.
+    serial: u64,
+}
+
+/// What one node's kernel keeps to itself.
+#[derive(Default)]
+struct NodeTables {
+    ids: Handles<Key>,
+    memberships: Handles<Membership>,
+    ports: Ports,
+}
 
 impl ConnectionManager {
-    /// A process on `node` opened the device file.
-    pub fn open(&mut self, _file: FileId, _node: NodeId) {}
-
-    /// The last copy of the file was closed.
-    pub fn close(&mut self, _file: FileId, _host: &mut dyn Host) {}
-
     /// Serves a command. It never waits.
-    pub fn command(&mut self, _file: FileId, command: Command, _host: &mut dyn Host) -> Result<Response, VerbError> {
-        match command {}
+    pub fn command(&mut self, file: FileId, command: Command, host: &mut dyn Host) -> Result<Response, VerbError> {
+        let node = self.node_of(file)?;
+        match command {
+            Command::Create { uid, space, transport } => self.create(node, file, uid, space, transport),
+            Command::GetEvent => Ok(Response::Event(self.next_event(file, host))),
+            Command::Migrate { id, from } => self.migrate(id, from, file, host),
+            Command::Leave { membership } => self.leave(node, file, membership),
+            Command::On(handle, action) => {
+                let key = self.find(file, handle)?;
+                if !matches!(action, Action::Destroy) {
+                    self.check_device(key)?;
+                }
+                self.act(key, action, host)
+            }
+        }
     }
 
-    /// When [`Self::tick`] is next due.
-    pub fn next_deadline(&self) -> Option<Instant> {
-        None
+    fn act(&mut self, key: Key, action: Action, host: &mut dyn Host) -> Result<Response, VerbError> {
+        match action {
+            Action::Destroy => return Ok(self.release(key, host)),
+            Action::Query => return Ok(Response::Route(self.route(key, host))),
+            Action::QpAttributes { state } => return self.qp_attributes(key, state, host).map(Response::QpAttributes),
+            Action::Join { uid, group } => return self.join(key, uid, group, host).map(Response::Created),
+            Action::Bind { address, privileged } => self.bind(key, address, privileged, host)?,
+            Action::ResolveAddress { source, destination, timeout_ms, privileged } => {
+                if self.ids[key].state != State::Bound {
+                    self.bind(key, source.unwrap_or(destination.wildcard()), privileged, host)?;
+                }
+                self.resolve_address(key, destination, timeout_ms, host)?;
+            }
+            Action::ResolveRoute { timeout_ms } => self.resolve_route(key, timeout_ms, host)?,
+            Action::Listen { backlog } => self.listen(key, backlog, host)?,
+            Action::Connect(offer) => self.connect(key, offer, host)?,
+            Action::Accept { uid, offer } => self.accept(key, uid, offer, host)?,
+            Action::Establish => self.establish(key, host)?,
+            Action::Reject { reason, private_data } => self.reject(key, reason, private_data, host)?,
+            Action::Disconnect => self.disconnect(key, host)?,
+            Action::Set(setting) => self.set(key, setting, host)?,
+            Action::Notify { event } => self.notify(key, event, host)?,
+            Action::WriteEvent { kind, status, argument } => {
+                let own = matches!(kind, EventKind::User | EventKind::Internal);
+                require!(own, EINVAL, "only the kernel reports {}", kind.name());
+                self.post(
+                    key,
+                    channel::Notice { status, ..channel::Notice::new(kind, Detail::Argument(argument)) },
+                    host,
+                );
+            }
+        }
+        Ok(Response::Done)
     }
 
-    /// Runs the timers that are due.
-    pub fn tick(&mut self, _host: &mut dyn Host) {}
+    fn set(&mut self, key: Key, setting: Setting, host: &mut dyn Host) -> Result<(), VerbError> {
+        let id = &mut self.ids[key];
+        match setting {
+            Setting::TypeOfService(value) => id.options.type_of_service = value,
+            Setting::ReuseAddress(reuse) => {
+                if id.state != State::Idle && (!reuse || id.state == State::Listening) {
+                    return Err(id.out_of_turn());
+                }
+                id.options.reuse_address = reuse;
+            }
+            Setting::FamilyOnly(only) => {
+                id.expect(&[State::Idle, State::Bound])?;
+                id.options.family_only = Some(only);
+            }
+            Setting::AckTimeout(exponent) => {
+                let reliable = matches!(id.transport, Transport::Rc | Transport::XrcSend);
+                require!(reliable, EINVAL, "a {:?} queue pair waits for no acknowledgement", id.transport);
+                id.options.ack_timeout = Some(exponent);
+            }
+            Setting::Path(path) => self.set_path(key, path, host)?,
+        }
+        Ok(())
+    }
 
-    /// A fault changed the topology or what reaches what.
-    pub fn topology_changed(&mut self, _host: &mut dyn Host) {}
+    fn tables(&mut self, node: NodeId) -> &mut NodeTables {
+        self.nodes.entry(node).or_default()
+    }
 
-    /// The connection of an iWARP queue pair broke: it entered the error state, was told to close, or is gone.
-    pub fn iwarp_closed(&mut self, _port: crate::topology::PortId, _qpn: crate::address::Qpn, _host: &mut dyn Host) {}
+    fn node_of(&self, file: FileId) -> Result<NodeId, VerbError> {
+        let channel = self.channels.get(&file);
+        channel.map(|channel| channel.node).ok_or_else(|| verb_error!(EINVAL, "the descriptor is no event channel"))
+    }
+
+    fn find(&mut self, file: FileId, handle: Handle) -> Result<Key, VerbError> {
+        let node = self.node_of(file)?;
+        let key = self.tables(node).ids.get_mut(handle).copied();
+        let key = key.ok_or_else(|| verb_error!(ENOENT, "there is no id {handle}"))?;
+        require!(self.ids[key].file == file, EINVAL, "id {handle} belongs to another event channel");
+        Ok(key)
+    }
+
+    fn check_device(&self, key: Key) -> Result<(), VerbError> {
+        let removed = self.ids[key].state == State::DeviceRemoved;
+        require!(!removed, ENXIO, "the id's device was removed, so the id can only be destroyed");
+        Ok(())
+    }
 }

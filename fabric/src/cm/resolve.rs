@@ -1,0 +1,317 @@
+//! From addresses to a device and a path: binding, address resolution and route resolution.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::channel::Notice;
+use super::directory::{self, Interface};
+use super::id::{Binding, Id, Key, State};
+use super::{BoundDevice, ConnectionManager, Endpoint, EventKind, Host, Path, PortSpace, Route};
+use crate::address::{Gid, Pkey};
+use crate::topology::{GidEntry, GidType, Link, NodeId, PortId, PortState, Topology};
+use crate::{VerbError, require, verb_error};
+
+/// 4.096 µs times 2 to this power, about a quarter of a second. A queue pair's time-out is twice as long.
+const PACKET_LIFE_TIME: u8 = 16;
+pub const IP_HOP_LIMIT: u8 = 64;
+
+/// Why a resolution has no answer.
+enum Unresolved {
+    /// Nobody answers, but that may change before the time-out.
+    Silence(String),
+    Failed(VerbError),
+}
+
+impl From<VerbError> for Unresolved {
+    fn from(error: VerbError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Where an address leads.
+struct Resolution {
+    binding: Binding,
+    source: Option<IpAddr>,
+    dgid: Gid,
+    remote: Option<PortId>,
+}
+
+/// The device that has a local address.
+fn local_binding(topology: &Topology, node: NodeId, local: Endpoint) -> Result<Binding, VerbError> {
+    match local {
+        Endpoint::Ib { gid, pkey, .. } => {
+            infiniband_binding(topology, node, pkey, |own, _| own == gid).ok_or_else(|| {
+                verb_error!(ENODEV, "no InfiniBand port of this node has the GID {gid} and the pkey {pkey}")
+            })
+        }
+        Endpoint::Ip { address, .. } => {
+            let in_scope = |found: &Interface<'_>| local.link_scope().is_none_or(|scope| scope == found.netdev.ifindex);
+            let Some(owner) = directory::interfaces(topology, node).filter(in_scope).find(|found| found.has(address))
+            else {
+                let known = directory::describe_addresses(topology, node);
+                return Err(verb_error!(EADDRNOTAVAIL, "{address} is not a local address; {known}"));
+            };
+            directory::binding(topology, owner.rdma_port(address)?, Some(address))
+        }
+    }
+}
+
+fn infiniband_binding(
+    topology: &Topology,
+    node: NodeId,
+    pkey: Pkey,
+    suits: impl Fn(Gid, PortState) -> bool,
+) -> Option<Binding> {
+    topology.ports_of(node).filter(|(_, port)| port.link == Link::Infiniband).find_map(|(id, port)| {
+        directory::pkey_index(port, pkey)?;
+        let GidEntry { gid, kind } = *port.gids.iter().flatten().find(|entry| suits(entry.gid, port.state))?;
+        Some(Binding { port: id, link: port.link, sgid: gid, gid_type: kind, pkey })
+    })
+}
+
+/// A loopback address stands for the first active port.
+fn resolve_loopback(topology: &Topology, id: &Id, destination: Endpoint) -> Result<Resolution, VerbError> {
+    let (binding, source) = match id.binding {
+        Some(binding) => (binding, None),
+        None => {
+            let usable = |link| link != Link::Iwarp || matches!(destination, Endpoint::Ip { .. });
+            let ports = topology.ports_of(id.node).filter(|(_, port)| usable(port.link));
+            let first = ports.min_by_key(|(_, port)| port.state != PortState::Active);
+            let (port, _) =
+                first.ok_or_else(|| verb_error!(ENODEV, "the node has no RDMA device for {destination}"))?;
+            (directory::binding(topology, port, None)?, Some(destination.loopback()))
+        }
+    };
+    Ok(Resolution { binding, source, dgid: binding.sgid, remote: Some(binding.port) })
+}
+
+/// A GID is reached from the port that has it, or else from an active port of its subnet.
+fn resolve_gid(topology: &Topology, id: &Id, dgid: Gid, pkey: Pkey) -> Result<Resolution, VerbError> {
+    let in_subnet = |own: Gid, state| own.0[..8] == dgid.0[..8] && state == PortState::Active;
+    let binding = id
+        .binding
+        .or_else(|| infiniband_binding(topology, id.node, pkey, |own, _| own == dgid))
+        .or_else(|| infiniband_binding(topology, id.node, pkey, in_subnet))
+        .ok_or_else(|| verb_error!(ENODEV, "no active InfiniBand port is in the subnet of {dgid} with pkey {pkey}"))?;
+    Ok(Resolution { binding, source: Some(binding.sgid.to_ip()), dgid, remote: None })
+}
+
+/// The interface that an id's packets leave through. A bound id treats every destination as on its link.
+fn outgoing<'a>(topology: &'a Topology, id: &Id, to: Endpoint, address: IpAddr) -> Result<Interface<'a>, VerbError> {
+    let mut interfaces = directory::interfaces(topology, id.node);
+    let found = match (id.binding, to.link_scope().filter(|scope| *scope != 0)) {
+        (Some(binding), _) => interfaces.find(|interface| interface.port == Some(binding.port)),
+        (None, Some(scope)) => interfaces.find(|interface| interface.netdev.ifindex == scope),
+        (None, None) => directory::route(topology, id.node, address),
+    };
+    let known = || directory::describe_addresses(topology, id.node);
+    found.ok_or_else(|| verb_error!(ENETUNREACH, "there is no route to {address}; {}", known()))
+}
+
+fn check_space(id: &Id, binding: Binding) -> Result<(), VerbError> {
+    let fits = id.space != PortSpace::Ipoib || binding.link == Link::Infiniband;
+    require!(fits, EINVAL, "RDMA_PS_IPOIB needs an InfiniBand port, and this one is {:?}", binding.link);
+    Ok(())
+}
+
+impl ConnectionManager {
+    pub(super) fn bind(&mut self, key: Key, to: Endpoint, privileged: bool, host: &dyn Host) -> Result<(), VerbError> {
+        let id = &mut self.ids[key];
+        id.expect(&[State::Idle])?;
+        require!(to.link_scope() != Some(0), EINVAL, "{to} is link-local, so it needs a scope id");
+        let binding = if to.is_any() { None } else { Some(local_binding(host.topology(), id.node, to)?) };
+        binding.map_or(Ok(()), |binding| check_space(id, binding))?;
+        id.source = Some(to);
+        if let Err(error) = self.take_port(key, to, privileged) {
+            self.ids[key].source = None;
+            return Err(error);
+        }
+        let id = &mut self.ids[key];
+        (id.state, id.binding, id.destination) = (State::Bound, binding, Some(to.wildcard()));
+        Ok(())
+    }
+
+    /// Starts to resolve the destination of a bound id.
+    pub(super) fn resolve_address(
+        &mut self,
+        key: Key,
+        destination: Endpoint,
+        timeout_ms: u32,
+        host: &mut dyn Host,
+    ) -> Result<(), VerbError> {
+        let (id, topology) = (&mut self.ids[key], host.topology());
+        if let Some(source) = id.source.filter(|source| source.family() != destination.family()) {
+            return Err(verb_error!(EINVAL, "{source} and {destination} are of different address families"));
+        }
+        let at_once = match destination {
+            _ if destination.is_any() => Some(resolve_loopback(topology, id, destination)?),
+            Endpoint::Ib { gid, pkey, .. } => Some(resolve_gid(topology, id, gid, pkey)?),
+            Endpoint::Ip { address, .. } => outgoing(topology, id, destination, address).map(|_| None)?,
+        };
+        (id.state, id.destination) = (State::ResolvingAddress, Some(destination));
+        match at_once {
+            Some(resolution) => self.address_resolved(key, resolution, host),
+            None => self.start_resolving(key, timeout_ms, host),
+        }
+        Ok(())
+    }
+
+    pub(super) fn resolve_route(&mut self, key: Key, timeout_ms: u32, host: &mut dyn Host) -> Result<(), VerbError> {
+        require!(timeout_ms != 0, EINVAL, "the time-out is 0");
+        self.ids[key].expect(&[State::AddressResolved])?;
+        self.ids[key].state = State::ResolvingRoute;
+        self.start_resolving(key, timeout_ms, host);
+        Ok(())
+    }
+
+    fn start_resolving(&mut self, key: Key, timeout_ms: u32, host: &mut dyn Host) {
+        if let Some(cause) = self.try_resolving(key, host) {
+            self.arm(key, Duration::from_millis(timeout_ms.into()), cause, host);
+        }
+    }
+
+    /// Finishes the id's resolution, unless nobody answers: then this is the cause.
+    pub(super) fn try_resolving(&mut self, key: Key, host: &mut dyn Host) -> Option<String> {
+        let outcome = if self.ids[key].state == State::ResolvingAddress {
+            self.find_neighbour(key, host).map(|resolution| self.address_resolved(key, resolution, host))
+        } else {
+            self.find_path(key, host).map(|path| self.route_resolved(key, path, host))
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Unresolved::Failed(error)) => self.resolution_failed(key, error, host),
+            Err(Unresolved::Silence(cause)) => return Some(cause),
+        }
+        None
+    }
+
+    pub(super) fn resolution_failed(&mut self, key: Key, error: VerbError, host: &mut dyn Host) {
+        self.disarm(key);
+        let id = &mut self.ids[key];
+        let kind;
+        (id.state, kind) = match id.state {
+            State::ResolvingAddress => (State::Bound, EventKind::AddrError),
+            _ => (State::AddressResolved, EventKind::RouteError),
+        };
+        self.post(key, Notice::failure(kind, -error.errno, error.cause), host);
+    }
+
+    fn find_neighbour(&mut self, key: Key, host: &dyn Host) -> Result<Resolution, Unresolved> {
+        let (id, topology) = (&self.ids[key], host.topology());
+        let Some(destination @ Endpoint::Ip { address, .. }) = id.destination else {
+            return Err(id.out_of_turn().into());
+        };
+        let interface = outgoing(topology, id, destination, address)?;
+        let port = interface.rdma_port(address).map_err(|error| {
+            VerbError::new(
+                error.errno,
+                format!("{}; {}", error.cause, directory::describe_addresses(topology, id.node)),
+            )
+        })?;
+        let source = if id.binding.is_some() { None } else { interface.source_for(address) };
+        let binding = id.binding.map_or_else(|| directory::binding(topology, port, source), Ok)?;
+        check_space(id, binding)?;
+        if address.is_multicast() {
+            return Ok(Resolution { binding, source, dgid: Gid::from_ip(address), remote: None });
+        }
+        let remote = self.directory.neighbour(topology, port, address).map_err(Unresolved::Silence)?;
+        // A node needs no ARP for its own addresses.
+        if remote != port {
+            host.reachable(port, remote).map_err(Unresolved::Silence)?;
+        }
+        let theirs = directory::interface_pkey(topology.port(remote));
+        if binding.pkey != theirs || !directory::share_partition(topology.port(port), topology.port(remote), theirs) {
+            let (near, far, ours) = (topology.port_name(port), topology.port_name(remote), binding.pkey);
+            let cause = format!("{near} (pkey {ours}) and {far} (pkey {theirs}) can't talk in one partition");
+            return Err(Unresolved::Silence(cause));
+        }
+        let dgid = match binding.link {
+            Link::Roce => Gid::from_ip(address),
+            _ => directory::binding(topology, remote, None)?.sgid,
+        };
+        Ok(Resolution { binding, source, dgid, remote: Some(remote) })
+    }
+
+    fn address_resolved(&mut self, key: Key, resolution: Resolution, host: &mut dyn Host) {
+        self.disarm(key);
+        let id = &mut self.ids[key];
+        if let Some((source, address)) = id.source.as_mut().zip(resolution.source) {
+            source.set_host(address);
+        }
+        (id.state, id.binding) = (State::AddressResolved, Some(resolution.binding));
+        (id.dgid, id.remote) = (resolution.dgid, resolution.remote);
+        self.post(key, Notice::plain(EventKind::AddrResolved), host);
+    }
+
+    /// Only InfiniBand asks anyone for its path; iWARP has none.
+    fn find_path(&mut self, key: Key, host: &dyn Host) -> Result<Option<Path>, Unresolved> {
+        let (id, topology) = (&mut self.ids[key], host.topology());
+        let binding = id.bound()?;
+        let near = topology.port(binding.port);
+        let mut path = Path {
+            sgid: binding.sgid,
+            dgid: id.dgid,
+            slid: near.lid,
+            dlid: near.lid,
+            pkey: binding.pkey,
+            mtu: near.active_mtu,
+            sl: 0,
+            traffic_class: 0,
+            flow_label: 0,
+            hop_limit: 0,
+            packet_life_time: PACKET_LIFE_TIME,
+        };
+        match binding.link {
+            Link::Iwarp => return Ok(None),
+            Link::Roce => {
+                path.traffic_class = id.options.type_of_service;
+                path.hop_limit = if binding.gid_type == GidType::RoceV2 { IP_HOP_LIMIT } else { 1 };
+                let life_time = id.options.ack_timeout.and_then(|timeout| timeout.checked_sub(1));
+                path.packet_life_time = life_time.unwrap_or(PACKET_LIFE_TIME);
+            }
+            Link::Infiniband => {
+                let no_path = |cause| verb_error!(EINVAL, "the subnet manager has no path: {cause}");
+                let remote = self.directory.owner_of_gid(topology, binding.port, id.dgid).map_err(no_path)?;
+                host.reachable(binding.port, remote).map_err(Unresolved::Silence)?;
+                let far = topology.port(remote);
+                if !directory::share_partition(near, far, binding.pkey) {
+                    let (name, pkey) = (topology.port_name(remote), binding.pkey);
+                    return Err(no_path(format!("{name} can't be reached in partition {pkey}")).into());
+                }
+                (path.dlid, path.mtu, id.remote) = (far.lid, path.mtu.min(far.active_mtu), Some(remote));
+            }
+        }
+        Ok(Some(path))
+    }
+
+    fn route_resolved(&mut self, key: Key, path: Option<Path>, host: &mut dyn Host) {
+        self.disarm(key);
+        (self.ids[key].state, self.ids[key].path) = (State::RouteResolved, path);
+        self.post(key, Notice::plain(EventKind::RouteResolved), host);
+    }
+
+    /// Takes the caller's own path record in place of a resolved one.
+    pub(super) fn set_path(&mut self, key: Key, path: Path, host: &mut dyn Host) -> Result<(), VerbError> {
+        let id = &mut self.ids[key];
+        id.expect(&[State::AddressResolved])?;
+        if !id.is_iwarp() {
+            id.remote = self.directory.owner_of_gid(host.topology(), id.bound()?.port, path.dgid).ok();
+            id.dgid = path.dgid;
+        }
+        self.route_resolved(key, Some(path), host);
+        Ok(())
+    }
+
+    pub(super) fn route(&self, key: Key, host: &dyn Host) -> Route {
+        let id = &self.ids[key];
+        let device = id.binding.map(|Binding { port, pkey, sgid, .. }| BoundDevice {
+            node_guid: host.topology().device(port.device).node_guid,
+            index: port.device.index as u32,
+            port: port.number,
+            pkey,
+            sgid,
+            dgid: id.dgid,
+        });
+        Route { space: id.space, source: id.source, destination: id.destination, device, path: id.path }
+    }
+}

@@ -1,0 +1,1 @@
+//! The connection manager against a mock kernel.
