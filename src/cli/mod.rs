@@ -3,11 +3,21 @@
 mod capture;
 mod check;
 mod doctor;
+mod exec;
 mod fault;
 mod fixtures;
+mod job;
+mod manual;
+mod outcome;
 mod quiet;
 mod render;
+mod run;
+mod ssh;
+mod start;
+mod status;
 
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -19,27 +29,61 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(name = "fakeverbs", version)]
 enum Command {
-    Capture(capture::Args),
-    Check(check::Args),
-    Doctor(doctor::Args),
+    Run(run::Args),
+    Exec(exec::Args),
+    Up(job::UpArgs),
+    /// End the fabric that `up` started.
+    Down,
+    Status(status::Args),
     Fault(fault::Args),
     Fixtures(fixtures::Args),
-    Quiet(quiet::Args),
+    Check(check::Args),
     Render(render::Args),
+    Capture(capture::Args),
+    Doctor(doctor::Args),
+    Quiet(quiet::Args),
+    /// Print the library's path, for LD_PRELOAD.
+    Lib,
+    Completions(manual::CompletionArgs),
+    Man(manual::ManArgs),
 }
 
 pub fn main() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Capture(args) => capture::run(args),
-        Command::Check(args) => check::run(args),
-        Command::Doctor(args) => doctor::run(args),
+    let name = std::env::args_os().next().unwrap_or_default();
+    let is_ssh = Path::new(&name).file_name().is_some_and(|name| name == harness::nodes::SSH_NAME);
+    let result = if is_ssh { ssh::run() } else { dispatch(Command::parse()) };
+    result.unwrap_or_else(|error| {
+        // A reader such as `head` has seen all that it wants.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::from(128 + libc::SIGPIPE as u8);
+        }
+        eprintln!("fakeverbs: {error}");
+        ExitCode::from(if is_ssh { ssh::FAILURE } else { 2 })
+    })
+}
+
+fn dispatch(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run(args) => run::run(args),
+        Command::Exec(args) => exec::run(args),
+        Command::Up(args) => job::up(args),
+        Command::Down => job::down(),
+        Command::Status(args) => status::run(args),
         Command::Fault(args) => fault::run(args),
         Command::Fixtures(args) => fixtures::run(args),
-        Command::Quiet(args) => quiet::run(args),
+        Command::Check(args) => check::run(args),
         Command::Render(args) => render::run(args),
-    };
-    result.unwrap_or_else(|error| {
-        eprintln!("fakeverbs: {error}");
-        ExitCode::from(2)
-    })
+        Command::Capture(args) => capture::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Quiet(args) => quiet::run(args),
+        Command::Lib => print(&[fakeverbs::library::path()?.as_os_str().as_encoded_bytes(), b"\n"].concat()),
+        Command::Completions(args) => manual::completions(args),
+        Command::Man(args) => manual::man(args),
+    }
+}
+
+/// Ends a command whose result is `output`.
+fn print(output: &[u8]) -> Result<ExitCode> {
+    io::stdout().write_all(output)?;
+    Ok(ExitCode::SUCCESS)
 }

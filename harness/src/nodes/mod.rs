@@ -1,1 +1,43 @@
-//! Nodes: where the commands of a fabric run.
+//! Node isolation: a fabric's life, and how a process gets onto one of its nodes.
+
+mod cluster;
+pub mod daemon;
+mod directory;
+mod environment;
+mod error;
+mod keeper;
+mod launch;
+mod mounts;
+mod namespaces;
+mod network;
+mod processes;
+mod rendezvous;
+mod rtnetlink;
+mod site;
+
+use serde::{Deserialize, Serialize};
+
+pub use cluster::{Cluster, Plan};
+pub use environment::{Environment, SSH_NAME};
+pub use error::Error;
+pub use launch::Invocation;
+pub use site::Site;
+
+/// How the nodes of a fabric are kept apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Isolation {
+    /// Each node has its own mount, network, UTS and IPC namespaces.
+    Mount,
+    /// The library alone makes a process see its node.
+    Preload,
+}
+
+impl Isolation {
+    /// The word that `--isolation` and `status` use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mount => "mount",
+            Self::Preload => "preload",
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! A fabric's private directory: making it, removing it, and clearing those of fabrics that were killed.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access, geteuid};
+
+use super::error::{Context, Result};
+
+const PREFIX: &str = "fakeverbs-fabric-";
+
+/// The directory of a live fabric. Dropping it removes it.
+pub(super) struct Directory {
+    path: PathBuf,
+    /// Marks the fabric as alive, for as long as any process has a copy.
+    _lock: File,
+}
+
+impl Directory {
+    pub fn create() -> Result<Self> {
+        let parent = parent();
+        let purpose = format!("make the fabric's directory in {}", parent.display());
+        let parent = parent.canonicalize().trying_to(&purpose)?;
+        for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
+            clear_if_abandoned(&entry.path());
+        }
+        loop {
+            let mut builder = tempfile::Builder::new();
+            builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
+            let path = builder.tempdir_in(&parent).trying_to(&purpose)?.keep();
+            // Until it is locked, another fabric that starts may take it for abandoned.
+            match lock(&path) {
+                Ok(lock) if path.exists() => return Ok(Self { path, _lock: lock }),
+                Ok(_) => {}
+                Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::WouldBlock) => {}
+                Err(error) => {
+                    let _ = fs::remove_dir(&path);
+                    return Err(error).trying_to(&purpose);
+                }
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// Removes `path` if it is the directory of one of this user's fabrics and that fabric is dead.
+pub(super) fn clear_if_abandoned(path: &Path) -> bool {
+    let ours = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+        && path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw());
+    ours && lock(path).is_ok_and(|_held| fs::remove_dir_all(path).is_ok())
+}
+
+fn parent() -> PathBuf {
+    // `su` and containers hand down a runtime directory that is another user's, or absent.
+    let usable = |path: &PathBuf| path.is_absolute() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+    let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(usable);
+    let chosen = env::var_os("TMPDIR").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen.or(runtime).unwrap_or_else(|| "/tmp".into())
+}
+
+fn lock(path: &Path) -> io::Result<File> {
+    use std::os::fd::AsRawFd;
+
+    let directory = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)?;
+    // SAFETY: the descriptor is open, and the call takes no pointer.
+    Errno::result(unsafe { libc::flock(directory.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) })?;
+    Ok(directory)
+}

@@ -1,0 +1,156 @@
+//! The file system that a node sees in mount isolation.
+//!
+//! The node's rendered tree *is* its `/sys`, so whatever the supervisor changes shows at once. The host's entries are
+//! mounted into it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::io;
+
+use fabric::control::node_root;
+use nix::mount::{MsFlags, mount};
+
+use super::error::{Context, Result};
+use super::site::{HOSTS_NAME, Site};
+
+/// The directories of `/sys` that hold both emulated entries and the host's, parents first.
+const MERGED: [&str; 10] = [
+    "",
+    "class",
+    "devices",
+    "devices/virtual",
+    "devices/virtual/misc",
+    "class/misc",
+    "bus",
+    "bus/pci",
+    "bus/pci/devices",
+    "bus/pci/drivers",
+];
+
+/// Where a node keeps the host's `/dev`. Opening `ptmx` needs its `pts` beside it, on the same mount.
+const HOST_DEV: &str = "/dev/.host";
+
+/// Device nodes that programs inspect, or mount elsewhere, rather than only open. The others are links.
+const BASIC_DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+
+/// Arranges the mounts of this thread's new namespace.
+pub(super) fn arrange(site: &Site, node: &str) -> Result<()> {
+    let none = None::<&str>;
+    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none).trying_to("make the node's mounts private")?;
+    let root = node_root(site.directory(), node);
+    arrange_sys(&root.join("sys")).trying_to("mount the node's /sys")?;
+    arrange_dev(&root.join("dev"), &[site.directory(), site.library()]).trying_to("mount the node's /dev")?;
+    arrange_identity(&root, &site.directory().join(HOSTS_NAME)).trying_to("give the node its names")
+}
+
+fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> io::Result<()> {
+    let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
+    Ok(mount(Some(source.as_ref()), target.as_ref(), None::<&str>, flags, None::<&str>)?)
+}
+
+fn mount_tmpfs(target: &str, options: &str) -> io::Result<()> {
+    Ok(mount(Some("tmpfs"), target, Some("tmpfs"), MsFlags::MS_NOSUID, Some(options))?)
+}
+
+/// Binds `source` at `target`, which doesn't exist yet.
+fn graft(source: &Path, target: &Path) -> io::Result<()> {
+    if source.is_dir() { fs::create_dir(target) } else { File::create(target).map(drop) }?;
+    bind(source, target)
+}
+
+/// A path that keeps leading to a directory after a mount has covered it.
+fn path_of(directory: &File) -> PathBuf {
+    format!("/proc/thread-self/fd/{}/", directory.as_raw_fd()).into()
+}
+
+/// Whether an entry of the host would show the host's own RDMA devices or netdevs.
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"infiniband") || name == "rdma_cm" || name == "net"
+}
+
+fn arrange_sys(rendered: &Path) -> io::Result<()> {
+    let host = File::open("/sys")?;
+    bind(rendered, "/sys")?;
+    for directory in MERGED {
+        fs::create_dir_all(Path::new("/sys").join(directory))?;
+    }
+    for directory in MERGED {
+        let ours = Path::new("/sys").join(directory);
+        for entry in fs::read_dir(path_of(&host).join(directory)).into_iter().flatten().flatten() {
+            let target = ours.join(entry.file_name());
+            if is_hidden(&entry.file_name()) || target.symlink_metadata().is_ok() {
+                continue;
+            }
+            match fs::read_link(entry.path()) {
+                // A link to a device on a PCI root that the node has replaced would dangle.
+                Ok(link) if !ours.join(&link).exists() => {}
+                Ok(link) => symlink(link, target)?,
+                Err(_) => graft(&entry.path(), &target)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `needed` are paths that must stay reachable, even if they are in the host's `/dev/shm`.
+fn arrange_dev(rendered: &Path, needed: &[&Path]) -> io::Result<()> {
+    let (host, rendered) = (File::open("/dev")?, File::open(rendered)?);
+    let host_dev = Path::new(HOST_DEV);
+    // Built aside and then moved: a recursive bind of a covered `/dev` would include what covers it.
+    let draft = "/dev/shm";
+    let shared = File::open(draft)?;
+    mount_tmpfs(draft, "mode=755")?;
+    let at = |name: &OsStr| Path::new(draft).join(name);
+    mount(None::<&str>, draft, None::<&str>, MsFlags::MS_UNBINDABLE, None::<&str>)?;
+    graft(&path_of(&host), &at(host_dev.file_name().unwrap_or_default()))?;
+    mount(None::<&str>, draft, None::<&str>, MsFlags::MS_PRIVATE, None::<&str>)?;
+    for entry in fs::read_dir("/dev")? {
+        let entry = entry?;
+        let (name, kind) = (entry.file_name(), entry.file_type()?);
+        if name == "shm" || name == "infiniband" || at(&name).symlink_metadata().is_ok() {
+            continue;
+        } else if kind.is_symlink() {
+            symlink(fs::read_link(entry.path())?, at(&name))?;
+        } else if kind.is_dir() || BASIC_DEVICES.iter().any(|basic| name == *basic) {
+            graft(&entry.path(), &at(&name))?;
+        } else {
+            symlink(host_dev.join(&name), at(&name))?;
+        }
+    }
+    let devices = path_of(&rendered).join("infiniband");
+    if devices.exists() {
+        graft(&devices, &at("infiniband".as_ref()))?;
+    }
+    mount(Some(draft), "/dev", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
+    fs::create_dir("/dev/shm")?;
+    mount_tmpfs("/dev/shm", "mode=1777")?;
+    for top in needed.iter().filter_map(|path| path.strip_prefix("/dev/shm").ok()?.iter().next()) {
+        let target = Path::new("/dev/shm").join(top);
+        if !target.exists() {
+            graft(&path_of(&shared).join(top), &target)?;
+        }
+    }
+    Ok(())
+}
+
+fn arrange_identity(root: &Path, hosts: &Path) -> io::Result<()> {
+    // UCX and NCCL take processes with one boot_id for neighbours, and go through shared memory.
+    bind(root.join("boot_id"), "/proc/sys/kernel/random/boot_id")?;
+    bind(hosts, "/etc/hosts")?;
+    let cover = |source: &Path, target: &str| if Path::new(target).exists() { bind(source, target) } else { Ok(()) };
+    cover(&root.join("hostname"), "/etc/hostname")?;
+    // The host's resolvers and its ibacm answer through Unix sockets, and know nothing of the fabric.
+    if let Ok(text) = fs::read_to_string("/etc/nsswitch.conf") {
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with("hosts:")).chain(["hosts: files\n"]);
+        let copy = root.join("nsswitch.conf");
+        fs::write(&copy, lines.collect::<Vec<_>>().join("\n"))?;
+        bind(copy, "/etc/nsswitch.conf")?;
+    }
+    for socket in ["/var/run/nscd/socket", "/run/ibacm.sock", "/run/ibacm.port"] {
+        cover("/dev/null".as_ref(), socket)?;
+    }
+    Ok(())
+}

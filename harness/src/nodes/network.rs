@@ -1,0 +1,228 @@
+//! The IP networks of mount isolation: a bridge for each, in the keeper's namespace, and a veth for each netdev.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use fabric::topology::{Netdev, Node, NodeId, PortState, Topology};
+use nix::errno::Errno;
+use nix::net::if_::if_nameindex;
+use nix::sched::CloneFlags;
+use nix::sys::socket::{MsgFlags, recv};
+
+use super::error::{Context, Result};
+use super::namespaces::{inside_new, own};
+use super::rtnetlink::Routing;
+
+const LOOPBACK_INDEX: u32 = 1;
+
+/// How many nodes know each other through permanent neighbour entries. Learned entries of all namespaces share one
+/// table of 1024, which 32 nodes fill; permanent ones don't count, but their number grows with the square.
+const MAX_INTRODUCED: usize = 128;
+
+/// The network that a netdev is on; `None` is the management network.
+type Segment<'a> = Option<&'a str>;
+
+/// One netdev, and its connection to the switch.
+struct Cable<'a> {
+    /// As the kernel has it.
+    netdev: Netdev,
+    segment: Segment<'a>,
+    /// The index of the bridge's port.
+    port: u32,
+}
+
+/// The network stack of one node.
+struct Stack<'a> {
+    namespace: File,
+    routing: Routing,
+    cables: Vec<Cable<'a>>,
+}
+
+/// The switch, and the nodes that are plugged into it.
+pub(super) struct Network<'a> {
+    topology: &'a Topology,
+    switch: Routing,
+    bridges: HashMap<Segment<'a>, u32>,
+    last_index: u32,
+    stacks: BTreeMap<NodeId, Stack<'a>>,
+    without_carrier: HashSet<(NodeId, String)>,
+    /// Packet sockets that hear who asks for which address.
+    taps: Vec<(OwnedFd, i32)>,
+}
+
+impl<'a> Network<'a> {
+    /// Makes this thread's network namespace the switch.
+    pub fn new(topology: &'a Topology) -> Result<Self> {
+        tune(&[("ipv6/conf/default/disable_ipv6", "1")]);
+        let down = topology.ports().filter(|(_, port)| port.state == PortState::Down);
+        let down = down.filter_map(|(id, port)| Some((id.device.node, port.netdev.as_ref()?.name.clone())));
+        Ok(Self {
+            topology,
+            switch: Routing::open().trying_to("configure a network")?,
+            bridges: HashMap::new(),
+            // Clear of every node's indexes: the kernel is slow to notice the carrier of a veth whose ends have one index.
+            last_index: 100_000,
+            stacks: BTreeMap::new(),
+            without_carrier: down.collect(),
+            taps: [libc::ETH_P_ARP, libc::ETH_P_IPV6].into_iter().filter_map(|kind| Some((tap(kind)?, kind))).collect(),
+        })
+    }
+
+    /// The namespace of a node that is plugged in.
+    pub fn namespace(&self, node: NodeId) -> &File {
+        &self.stacks[&node].namespace
+    }
+
+    /// Gives a node its network stack, unless it has one.
+    pub fn plug_in(&mut self, id: NodeId) -> Result<()> {
+        if self.stacks.contains_key(&id) {
+            return Ok(());
+        }
+        let node = self.topology.node(id);
+        let (mut stack, taken) = inside_new(CloneFlags::CLONE_NEWNET, new_stack)?;
+        for (netdev, segment) in netdevs(node) {
+            let netdev = Netdev { ifindex: netdev.ifindex + taken, ..netdev.clone() };
+            let purpose = format!("make the netdev {} of {}", netdev.name, node.name);
+            let carrier = !self.without_carrier.contains(&(id, netdev.name.clone()));
+            let port = self.connect(&stack, &netdev, segment, carrier).trying_to(purpose)?;
+            stack.cables.push(Cable { netdev, segment, port });
+        }
+        if self.stacks.len() < MAX_INTRODUCED {
+            for other in self.stacks.values() {
+                introduce(&stack, other);
+                introduce(other, &stack);
+            }
+        }
+        self.stacks.insert(id, stack);
+        Ok(())
+    }
+
+    /// Plugs or pulls a netdev's cable, now or for when the node is plugged in.
+    pub fn set_carrier(&mut self, node: NodeId, netdev: &str, up: bool) -> Result<()> {
+        let key = (node, netdev.to_owned());
+        _ = if up { self.without_carrier.remove(&key) } else { self.without_carrier.insert(key) };
+        let Some(stack) = self.stacks.get(&node) else { return Ok(()) };
+        let Some(cable) = stack.cables.iter().find(|cable| cable.netdev.name == netdev) else { return Ok(()) };
+        self.power(stack, &cable.netdev, cable.port, up).trying_to(format_args!("change the carrier of {netdev}"))
+    }
+
+    /// The descriptors that are readable when [`Self::wake_sought_nodes`] has work.
+    pub fn taps(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.taps.iter().map(|(tap, _)| tap.as_fd())
+    }
+
+    /// Plugs in the nodes whose address another has asked for, so that a node answers before anything runs on it.
+    pub fn wake_sought_nodes(&mut self) {
+        let mut sought = HashSet::new();
+        let mut packet = [0; 64];
+        for (tap, kind) in &self.taps {
+            while let Ok(length) = recv(tap.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT) {
+                sought.extend(sought_address(*kind, &packet[..length]));
+            }
+        }
+        let is_sought = |netdev: &Netdev| netdev.addresses.iter().any(|own| sought.contains(&own.address));
+        for (index, node) in self.topology.nodes.iter().enumerate() {
+            if !sought.is_empty() && netdevs(node).iter().any(|(netdev, _)| is_sought(netdev)) {
+                // On failure the node stays unreachable, and the first command on it reports why.
+                let _ = self.plug_in(NodeId(index));
+            }
+        }
+    }
+
+    /// Returns the index of the bridge's port.
+    fn connect(&mut self, stack: &Stack, netdev: &Netdev, segment: Segment<'a>, carrier: bool) -> nix::Result<u32> {
+        self.last_index += 2;
+        let (new_bridge, port) = (self.last_index - 1, self.last_index);
+        if !self.bridges.contains_key(&segment) {
+            self.switch.add_bridge(new_bridge)?;
+        }
+        let bridge = *self.bridges.entry(segment).or_insert(new_bridge);
+        self.switch.add_cable(port, bridge, netdev, &stack.namespace)?;
+        // A kernel without IPv6, or an MTU below 1280, leaves the netdev with IPv4 alone.
+        let has_ipv6 = stack.routing.forgo_link_local(netdev.ifindex).is_ok();
+        stack.routing.set_up(netdev.ifindex, true)?;
+        for address in netdev.addresses.iter().filter(|own| own.address.is_ipv4() || has_ipv6) {
+            match stack.routing.add_address(netdev.ifindex, *address) {
+                Err(Errno::EACCES) if address.address.is_ipv6() => {}
+                result => result?,
+            }
+        }
+        self.power(stack, netdev, port, carrier).map(|()| port)
+    }
+
+    fn power(&self, stack: &Stack, netdev: &Netdev, port: u32, up: bool) -> nix::Result<()> {
+        self.switch.set_up(port, up)?;
+        self.switch.settle(port)?;
+        stack.routing.settle(netdev.ifindex)
+    }
+}
+
+/// A node's netdevs, each once, though several ports may share one.
+fn netdevs(node: &Node) -> Vec<(&Netdev, Segment<'_>)> {
+    let ports = node.devices.iter().flat_map(|device| &device.ports);
+    let mut all = vec![(&node.management, None)];
+    all.extend(ports.filter_map(|port| Some((port.netdev.as_ref()?, Some(port.network.as_str())))));
+    let mut seen = HashSet::new();
+    all.retain(|(netdev, _)| seen.insert(&netdev.name));
+    all
+}
+
+/// This thread's fresh stack, and how many indexes after loopback's are taken: tunnel modules put a netdev in each.
+fn new_stack<'a>() -> Result<(Stack<'a>, u32)> {
+    tune(&[
+        // These are copied from the host. A node with two ports on one subnet needs them off.
+        ("ipv4/conf/all/rp_filter", "0"),
+        ("ipv4/conf/default/rp_filter", "0"),
+        ("ipv6/conf/default/router_solicitations", "0"),
+    ]);
+    let group = nix::unistd::getegid();
+    tune(&[("ipv4/ping_group_range", &format!("{group} {group}"))]);
+    let routing = Routing::open().trying_to("configure a node's network")?;
+    routing.set_up(LOOPBACK_INDEX, true).trying_to("bring a node's loopback up")?;
+    let highest = if_nameindex().trying_to("list a node's netdevs")?.iter().map(|netdev| netdev.index()).max();
+    let taken = highest.map_or(0, |highest| highest - LOOPBACK_INDEX);
+    Ok((Stack { namespace: own("net")?, routing, cables: Vec::new() }, taken))
+}
+
+/// Sets network sysctls of this thread's namespace. Containers make them read-only, and the fabric works without.
+fn tune(settings: &[(&str, &str)]) {
+    for (name, value) in settings {
+        let _ = fs::write(format!("/proc/sys/net/{name}"), value);
+    }
+}
+
+/// Tells `stack` the hardware addresses of `other`. Where that fails, it asks on the wire.
+fn introduce(stack: &Stack, other: &Stack) {
+    let is_link_local = |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    for ours in &stack.cables {
+        for theirs in other.cables.iter().filter(|theirs| theirs.segment == ours.segment) {
+            let addresses = theirs.netdev.addresses.iter().map(|own| own.address);
+            for address in addresses.filter(|address| !is_link_local(address)) {
+                if ours.netdev.addresses.iter().any(|own| own.contains(address)) {
+                    let _ = stack.routing.add_permanent_neighbour(ours.netdev.ifindex, address, theirs.netdev.mac);
+                }
+            }
+        }
+    }
+}
+
+/// A socket for the broadcasts of one Ethernet type on every bridge, unless the kernel has no packet sockets.
+fn tap(kind: i32) -> Option<OwnedFd> {
+    let protocol = i32::from((kind as u16).to_be());
+    // SAFETY: the call takes no pointer.
+    let fd = unsafe { libc::socket(libc::AF_PACKET, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, protocol) };
+    // SAFETY: the descriptor is new, and nothing else knows it.
+    (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// The target of an ARP request or of an IPv6 neighbour solicitation.
+fn sought_address(kind: i32, packet: &[u8]) -> Option<IpAddr> {
+    const NEIGHBOUR_SOLICITATION: u8 = 135;
+    if kind == libc::ETH_P_ARP {
+        return Some(<[u8; 4]>::try_from(packet.get(24..28)?).ok()?.into());
+    }
+    let target = <[u8; 16]>::try_from(packet.get(48..64)?).ok()?;
+    (i32::from(packet[6]) == libc::IPPROTO_ICMPV6 && packet[40] == NEIGHBOUR_SOLICITATION).then(|| target.into())
+}

@@ -1,0 +1,56 @@
+//! `fakeverbs up` and `fakeverbs down`: a fabric for a whole job.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::{ExitCode, ExitStatus};
+
+use harness::nodes::{Site, daemon};
+
+use super::outcome;
+use super::start::FabricArgs;
+
+/// Start a fabric in the background; `eval "$(fakeverbs up)"` puts the shell's commands on its first node.
+#[derive(clap::Args)]
+pub struct UpArgs {
+    #[command(flatten)]
+    fabric: FabricArgs,
+    /// How to print the variables.
+    #[arg(long, value_enum, default_value_t = Format::Sh)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// Commands for a POSIX shell's `eval`.
+    Sh,
+    /// NAME=VALUE lines, as for $GITHUB_ENV.
+    Env,
+}
+
+pub fn up(args: UpArgs) -> super::Result<ExitCode> {
+    let (plan, node) = args.fabric.plan()?;
+    let name = plan.topology.node(node).name.clone();
+    // SAFETY: nothing has started a thread yet.
+    let environment = unsafe { daemon::up(plan, &name) }?;
+    let lines = environment.changes.iter().map(|(name, value)| line(args.format, name.as_bytes(), value.as_deref()));
+    super::print(&lines.collect::<Vec<_>>().concat())
+}
+
+pub fn down() -> super::Result<ExitCode> {
+    Ok(outcome::of_fabric(ExitStatus::default(), &daemon::down(&Site::current()?)?))
+}
+
+fn line(format: Format, name: &[u8], value: Option<&OsStr>) -> Vec<u8> {
+    match (format, value) {
+        (Format::Sh, Some(value)) => [b"export ", name, b"=", &quoted(value.as_bytes()), b"\n"].concat(),
+        (Format::Sh, None) => [b"unset ", &quoted(name)[..], b"\n"].concat(),
+        (Format::Env, Some(value)) => [name, b"=", value.as_bytes(), b"\n"].concat(),
+        // Such files have no way to remove a variable.
+        (Format::Env, None) => Vec::new(),
+    }
+}
+
+fn quoted(text: &[u8]) -> Vec<u8> {
+    let pieces: Vec<_> = text.split(|byte| *byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
