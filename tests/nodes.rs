@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{Fabric, ISOLATIONS, Isolation};
+use support::{Fabric, ISOLATIONS};
 
 #[test]
 fn each_node_is_a_host_of_its_own_and_the_user_keeps_their_uid() {

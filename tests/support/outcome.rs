@@ -98,8 +98,12 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let isolation = self.status.as_ref().map_or("unknown", |status| &status.isolation);
         writeln!(f, "--- exit code {}, isolation {isolation}", self.code)?;
-        let parts =
-            [("script", &self.script), ("stdout", &self.stdout), ("stderr", &self.stderr), ("server", &self.server_output)];
+        let parts = [
+            ("script", &self.script),
+            ("stdout", &self.stdout),
+            ("stderr", &self.stderr),
+            ("server", &self.server_output),
+        ];
         for (title, text) in parts.into_iter().filter(|(_, text)| !text.is_empty()) {
             writeln!(f, "--- {title}\n{}", text.trim_end())?;
         }

@@ -30,7 +30,11 @@ pub(super) enum Order {
     /// Sets a node up without starting a command on it.
     Boot(NodeId),
     Crash(NodeId),
-    Carrier { node: NodeId, netdev: String, up: bool },
+    Carrier {
+        node: NodeId,
+        netdev: String,
+        up: bool,
+    },
     /// Ends every process, and then the keeper.
     Stop,
 }
@@ -188,7 +192,9 @@ impl Server<'_> {
     fn obey(&mut self, order: Order) -> Result<()> {
         match (order, &mut self.namespaces) {
             (Order::Boot(node), Some(namespaces)) => namespaces.boot(node),
-            (Order::Carrier { node, netdev, up }, Some(namespaces)) => namespaces.network.set_carrier(node, &netdev, up),
+            (Order::Carrier { node, netdev, up }, Some(namespaces)) => {
+                namespaces.network.set_carrier(node, &netdev, up)
+            }
             (Order::Crash(node), Some(namespaces)) => {
                 namespaces.crash(node);
                 Ok(())
@@ -205,7 +211,9 @@ impl Server<'_> {
     /// Serves one message. Returns false once the caller is gone; its command ends with it.
     fn answer(&mut self, caller: &mut Caller) -> bool {
         match wire::receive(caller.connection.as_fd()) {
-            Ok((Call::Descriptor(number), mut attached)) => caller.descriptors.extend(attached.pop().map(|fd| (number, fd))),
+            Ok((Call::Descriptor(number), mut attached)) => {
+                caller.descriptors.extend(attached.pop().map(|fd| (number, fd)))
+            }
             Ok((Call::Directory, mut attached)) => caller.directory = attached.pop(),
             Ok((Call::Start { node, invocation }, _)) => {
                 let started = self.start(caller, &node, &invocation);

@@ -38,7 +38,10 @@ pub(super) enum Call {
     /// The attached descriptor is the working directory, for when its path doesn't lead there.
     Directory,
     /// Answered with `Result<Started>`, and later with the command's wait status.
-    Start { node: String, invocation: Invocation },
+    Start {
+        node: String,
+        invocation: Invocation,
+    },
     Signal(i32),
 }
 

@@ -5,10 +5,10 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::io;
 
 use fabric::control::node_root;
 use nix::mount::{MsFlags, mount};

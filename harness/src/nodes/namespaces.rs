@@ -48,11 +48,12 @@ impl<'a> Namespaces<'a> {
         self.network.plug_in(node)?;
         if !self.hosts.contains_key(&node) {
             let name = &self.topology.node(node).name;
-            let host = inside_new(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC, || {
-                sethostname(name).trying_to(format_args!("name the host {name}"))?;
-                mounts::arrange(self.site, name)?;
-                Ok(Host { mount: own("mnt")?, uts: own("uts")?, ipc: own("ipc")? })
-            })?;
+            let host =
+                inside_new(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC, || {
+                    sethostname(name).trying_to(format_args!("name the host {name}"))?;
+                    mounts::arrange(self.site, name)?;
+                    Ok(Host { mount: own("mnt")?, uts: own("uts")?, ipc: own("ipc")? })
+                })?;
             self.hosts.insert(node, host);
         }
         Ok(())

@@ -42,7 +42,8 @@ pub(super) fn is_member(pid: Pid, directory: &Path, node: Option<&str>) -> bool 
         let wanted = [name.as_bytes(), b"=", value].concat();
         environment.split(|byte| *byte == 0).any(|entry| entry == wanted)
     };
-    has(FABRIC_VARIABLE, directory.as_os_str().as_bytes()) && node.is_none_or(|node| has(NODE_VARIABLE, node.as_bytes()))
+    has(FABRIC_VARIABLE, directory.as_os_str().as_bytes())
+        && node.is_none_or(|node| has(NODE_VARIABLE, node.as_bytes()))
 }
 
 /// Returns whether any process took the signal.

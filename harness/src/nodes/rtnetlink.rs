@@ -29,7 +29,8 @@ impl Routing {
         let mut bridge = link(index, Some(true));
         // With no querier on the network, snooping would only add timers.
         let options = InfoData::Bridge(vec![InfoBridge::MulticastSnooping(0)]);
-        bridge.attributes = vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge), LinkInfo::Data(options)])];
+        bridge.attributes =
+            vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge), LinkInfo::Data(options)])];
         self.request(RouteNetlinkMessage::NewLink(bridge), NLM_F_CREATE | NLM_F_EXCL)
     }
 
