@@ -108,11 +108,11 @@ impl Examiner<'_> {
 
 /// Whether the connection manager serves the device. It does neither usNIC nor EFA.
 fn has_rdma_cm(device: &Device) -> bool {
-    matches!(device.node_type.as_str(), "CA" | "RNIC")
+    matches!(device.node_type, "CA" | "RNIC")
 }
 
 fn zero_guid(device: &Device) -> Option<Fault> {
-    (has_rdma_cm(device) && device.node_guid == "0000:0000:0000:0000").then(|| {
+    (has_rdma_cm(device) && device.node_guid.as_deref() == Some("0000:0000:0000:0000")).then(|| {
         let cause = "its node GUID is zero, which librdmacm takes for no device at all; plain verbs work";
         let cure = "on the host, run `ip link set PF vf N node_guid GUID` (or set the MAC, on Ethernet) and rebind the function";
         Fault::new(Kind::ZeroGuid, &device.name, cause, cure)
@@ -124,7 +124,7 @@ fn port_faults(device: &Device, port: &Port, listed: &Listed) -> Vec<Fault> {
     let mut found = |kind, cause: String, cure: String| {
         faults.push(Fault::new(kind, format_args!("{}/{}", device.name, port.port), cause, cure));
     };
-    let (state, is_infiniband) = (&port.state, port.link == "InfiniBand");
+    let (state, is_infiniband) = (port.state, port.link == "InfiniBand");
     let netdev = port.netdevs.first().map(|netdev| netdev.name.as_str());
     if !state.starts_with("ACTIVE") {
         if is_infiniband && state != "DOWN" {
@@ -139,7 +139,7 @@ fn port_faults(device: &Device, port: &Port, listed: &Listed) -> Vec<Fault> {
     }
 
     // The highest version of an IPv4 GID is what routed networks carry.
-    let best = port.gids.iter().rev().max_by_key(|gid| (gid.gid.to_ipv4_mapped().is_some(), gid.version.clone()));
+    let best = port.gids.iter().rev().max_by_key(|gid| (gid.gid.to_ipv4_mapped().is_some(), gid.version));
     if port.link == "RoCE" && port.gids.first().is_none_or(|gid| gid.index != 0) {
         let cure = best.map_or("give its netdev an address in this network namespace".into(), |gid| {
             format!("choose GID index {0} (-g {0}, -x {0}, NCCL_IB_GID_INDEX={0}); other hosts may differ", gid.index)

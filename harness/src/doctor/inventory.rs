@@ -1,21 +1,24 @@
 //! The RDMA devices as the kernel shows them, read the way any program would, so that a node looks like a host.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use fabric::topology::InterfaceAddress;
+use fabric::topology::{GidType, InterfaceAddress, Link};
 use nix::sys::socket::SockaddrStorage;
 use serde::Serialize;
+
+use crate::capture::host::{self, Host};
 
 /// One entry of `class/infiniband`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Device {
     pub name: String,
     /// As the kernel words it: `CA`, `RNIC`, `usNIC UDP`, ...
-    pub node_type: String,
-    pub node_guid: String,
+    pub node_type: &'static str,
+    pub node_guid: Option<String>,
     /// The driver of its PCI function.
     pub kernel_driver: Option<String>,
     /// Where its `uverbsN` belongs. Absent without the `ib_uverbs` module.
@@ -32,13 +35,13 @@ pub struct Device {
 #[derive(Clone, Debug, Serialize)]
 pub struct Port {
     pub port: u8,
-    /// `InfiniBand`, `RoCE`, `iWARP`, or the kernel's word for anything else.
-    pub link: String,
+    /// `InfiniBand`, `RoCE`, `iWARP`, `Ethernet` (usNIC) or `unspecified` (EFA).
+    pub link: &'static str,
     /// `ACTIVE`, `INIT`, `DOWN`, ...
-    pub state: String,
-    pub physical_state: String,
-    pub rate: String,
-    pub lid: u32,
+    pub state: &'static str,
+    pub physical_state: &'static str,
+    pub rate: Option<String>,
+    pub lid: u16,
     pub netdevs: Vec<Netdev>,
     /// The used slots of its GID table.
     pub gids: Vec<Gid>,
@@ -59,7 +62,7 @@ pub struct Gid {
     pub index: u32,
     pub gid: Ipv6Addr,
     /// `RoCE v1` or `RoCE v2`, on RoCE.
-    pub version: Option<String>,
+    pub version: Option<&'static str>,
     pub netdev: Option<String>,
 }
 
@@ -67,47 +70,30 @@ fn as_text<S: serde::Serializer>(addresses: &[InterfaceAddress], serializer: S) 
     serializer.collect_seq(addresses.iter().map(ToString::to_string))
 }
 
-/// A sysfs directory. What can't be read is absent, as the attributes of an empty GID slot are.
-struct Directory(PathBuf);
+/// The kernel's words for its numbers, from 1 on.
+const NODE_TYPES: [&str; 7] = ["CA", "switch", "router", "RNIC", "usNIC", "usNIC UDP", "unspecified"];
+const STATES: [&str; 5] = ["DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"];
+const PHYSICAL_STATES: [&str; 7] =
+    ["Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery", "Phy Test"];
 
-impl Directory {
-    fn at(&self, path: impl AsRef<Path>) -> Self {
-        Self(self.0.join(path))
-    }
-
-    fn text(&self, file: impl AsRef<Path>) -> Option<String> {
-        Some(fs::read_to_string(self.0.join(file)).ok()?.trim().to_owned())
-    }
-
-    /// The name in an attribute like `4: ACTIVE`.
-    fn named(&self, file: &str) -> String {
-        let text = self.text(file).unwrap_or_else(|| "unknown".into());
-        text.split_once(": ").map_or(text.as_str(), |(_, name)| name).to_owned()
-    }
-
-    fn number(&self, file: &str) -> Option<u32> {
-        let text = self.text(file)?;
-        text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
-    }
-
-    fn link_name(&self, link: &str) -> Option<String> {
-        Some(fs::read_link(self.0.join(link)).ok()?.file_name()?.to_string_lossy().into_owned())
-    }
-
-    /// The entries, with `x2` before `x10`.
-    fn names(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-        names.sort_by_cached_key(|name| {
-            (name.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(), name.len(), name.clone())
-        });
-        names
-    }
+fn word(words: &[&'static str], number: Option<u8>) -> &'static str {
+    number.and_then(|number| words.get(usize::from(number).checked_sub(1)?)).unwrap_or(&"unknown")
 }
 
 /// The tree that libibverbs reads.
-fn sysfs() -> Directory {
-    Directory(std::env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from))
+fn sysfs() -> PathBuf {
+    std::env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from)
+}
+
+/// The entries of a directory, sorted; none if it can't be read.
+pub fn entries(directory: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+fn file_name(path: &Path) -> Option<String> {
+    Some(path.file_name()?.to_str()?.to_owned())
 }
 
 /// Whether a file in `/dev` is a character device.
@@ -117,83 +103,70 @@ pub fn is_device_node(path: &Path) -> bool {
 
 /// Every device, with nothing known yet of what libibverbs makes of it.
 pub fn devices() -> Vec<Device> {
-    let (class, verbs) = (sysfs().at("class/infiniband"), sysfs().at("class/infiniband_verbs"));
-    let owners: Vec<_> = verbs.names().into_iter().map(|uverbs| (verbs.at(&uverbs).text("ibdev"), uverbs)).collect();
     let addresses = addresses();
-    let device = |name: String| {
-        let directory = class.at(&name);
-        let uverbs = owners.iter().find(|(owner, _)| owner.as_ref() == Some(&name));
-        let device_node = uverbs.map(|(_, uverbs)| Path::new("/dev/infiniband").join(uverbs));
-        let numbers: Vec<u8> = directory.at("ports").names().iter().filter_map(|name| name.parse().ok()).collect();
+    let device = |device: &host::Device| {
+        let device_node = device.uverbs.map(|uverbs| PathBuf::from(format!("/dev/infiniband/uverbs{}", uverbs.number)));
         Device {
-            node_type: directory.named("node_type"),
-            node_guid: directory.text("node_guid").unwrap_or_default(),
-            kernel_driver: directory.link_name("device/driver"),
+            name: device.name.clone(),
+            node_type: word(&NODE_TYPES, device.node_type),
+            node_guid: device.node_guid.map(|guid| guid.to_string()),
+            kernel_driver: device.pci.driver.clone(),
             has_device_node: device_node.as_deref().is_some_and(is_device_node),
             device_node,
             listed: false,
             provider: None,
-            ports: numbers.iter().map(|&number| port(&directory, number, numbers.len() == 1, &addresses)).collect(),
-            name,
+            ports: device.ports.iter().map(|read| port(device, read, &addresses)).collect(),
         }
     };
-    class.names().into_iter().map(device).collect()
+    Host::read(&sysfs()).unwrap_or_default().devices.iter().map(device).collect()
 }
 
-fn port(device: &Directory, number: u8, is_only: bool, addresses: &[(String, InterfaceAddress)]) -> Port {
-    let directory = device.at(format!("ports/{number}"));
-    // Kernels before 2.6.37 have no `link_layer`, and only InfiniBand and iWARP.
-    let layer = directory.text("link_layer").unwrap_or_else(|| "InfiniBand".into());
-    let link = match (device.named("node_type").as_str(), layer.as_str()) {
-        ("RNIC", _) => "iWARP".into(),
-        ("CA", "Ethernet") => "RoCE".into(),
-        _ => layer,
+fn port(device: &host::Device, port: &host::Port, addresses: &[(String, InterfaceAddress)]) -> Port {
+    let gid = |slot: &host::GidSlot| {
+        let version = match slot.kind {
+            GidType::Ib => None,
+            GidType::RoceV1 => Some("RoCE v1"),
+            GidType::RoceV2 => Some("RoCE v2"),
+        };
+        Gid { index: slot.index, gid: slot.gid.0.into(), version, netdev: slot.netdev.clone() }
     };
-    let gid = |slot: String| {
-        let gid: Ipv6Addr = directory.at("gids").text(&slot)?.parse().ok()?;
-        // An unused InfiniBand slot still shows the subnet prefix.
-        let is_used = if link == "InfiniBand" { gid.to_bits() as u64 != 0 } else { !gid.is_unspecified() };
-        let attribute = |kind: &str| directory.at("gid_attrs").at(kind).text(&slot).filter(|_| link == "RoCE");
-        let index = slot.parse().ok().filter(|_| is_used)?;
-        Some(Gid {
-            index,
-            gid,
-            version: attribute("types").map(|kind| kind.replace("IB/", "")),
-            netdev: attribute("ndevs"),
-        })
-    };
-    let gids: Vec<_> = directory.at("gids").names().into_iter().filter_map(gid).collect();
-
-    let card = device.at("device/net");
-    let on_this_port = |name: &String| {
-        // IPoIB gave its port in `dev_id` before it had a `dev_port`.
-        let index =
-            ["dev_port", "dev_id"].iter().filter_map(|file| card.at(name).number(file)).find(|&index| index != 0);
-        is_only || index.unwrap_or(0) + 1 == u32::from(number)
-    };
-    let mut names: Vec<_> = gids.iter().filter_map(|gid| gid.netdev.clone()).collect();
-    if names.is_empty() {
-        names.extend(card.names().into_iter().filter(on_this_port).chain(device.text("parent")));
-        // Bonds and VLANs on top hold the addresses.
-        let above: Vec<_> = names.iter().flat_map(|name| sysfs().at("class/net").at(name).names()).collect();
-        names.extend(above.iter().filter_map(|entry| Some(entry.strip_prefix("upper_")?.to_owned())));
-    }
-    names.sort();
-    names.dedup();
     let netdev = |name: String| Netdev {
         addresses: addresses.iter().filter(|(owner, _)| *owner == name).map(|&(_, address)| address).collect(),
         name,
     };
     Port {
-        port: number,
-        state: directory.named("state"),
-        physical_state: directory.named("phys_state"),
-        rate: directory.text("rate").unwrap_or_default(),
-        lid: directory.number("lid").unwrap_or(0),
-        netdevs: names.into_iter().map(netdev).collect(),
-        gids,
-        link,
+        port: port.number,
+        link: match (device.link(port), port.link_layer.as_deref()) {
+            (Link::Iwarp, _) => "iWARP",
+            (Link::Roce, _) if device.has_ip_gids(port) => "RoCE",
+            (Link::Roce, _) => "Ethernet",
+            (Link::Infiniband, None | Some("InfiniBand")) => "InfiniBand",
+            (Link::Infiniband, _) => "unspecified",
+        },
+        state: word(&STATES, port.state),
+        physical_state: word(&PHYSICAL_STATES, port.phys_state),
+        rate: port.rate.clone(),
+        lid: port.lid.map_or(0, |lid| lid.0),
+        netdevs: netdev_names(device, port).into_iter().map(netdev).collect(),
+        gids: port.gids.iter().map(gid).collect(),
     }
+}
+
+/// The port's own interface, and the bonds, VLANs and IPoIB partitions on top of it, which may hold the addresses.
+fn netdev_names(device: &host::Device, port: &host::Port) -> BTreeSet<String> {
+    let parent = |directory: &Path| Some(fs::read_to_string(directory.join("parent")).ok()?.trim().to_owned());
+    let mut names: BTreeSet<_> = port.gids.iter().filter_map(|slot| slot.netdev.clone()).collect();
+    // A software device has no card, and names its interface itself.
+    let own = port.netdev.as_ref().map(|netdev| netdev.name.clone());
+    if let Some(own) = own.or_else(|| parent(&sysfs().join("class/infiniband").join(&device.name))) {
+        let is_above =
+            |other: &PathBuf| other.join(format!("lower_{own}")).exists() || parent(other) == Some(own.clone());
+        names.extend(
+            entries(&sysfs().join("class/net")).into_iter().filter(is_above).filter_map(|path| file_name(&path)),
+        );
+        names.insert(own);
+    }
+    names
 }
 
 /// Every address but the IPv6 link-local ones, with its interface.
@@ -225,10 +198,9 @@ pub fn idle_cards() -> Vec<(String, &'static str)> {
         ("ice", "irdma"),
         ("qede", "qedr"),
     ];
-    let bus = sysfs().at("bus/pci/devices");
-    let card = |address: String| {
-        let driver = bus.at(&address).link_name("driver")?;
-        MODULES.iter().find(|(base, _)| *base == driver).map(|&(_, module)| (address, module))
+    let card = |function: PathBuf| {
+        let driver = fs::read_link(function.join("driver")).ok()?;
+        Some((file_name(&function)?, MODULES.iter().find(|(base, _)| driver.ends_with(base))?.1))
     };
-    bus.names().into_iter().filter_map(card).collect()
+    entries(&sysfs().join("bus/pci/devices")).into_iter().filter_map(card).collect()
 }

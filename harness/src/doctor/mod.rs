@@ -22,7 +22,7 @@ use serde::Serialize;
 
 use diagnosis::Examiner;
 use loader::Loader;
-pub use probe::probe;
+pub use probe::{Listed, ask, probe};
 use providers::Installation;
 
 /// What was found. `Display` gives it for people; serialised, it is `doctor --json`.

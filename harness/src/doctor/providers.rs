@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::elf::Object;
+use super::inventory::entries;
 use super::loader::Loader;
 use super::{Fault, Kind};
 
@@ -169,12 +170,6 @@ impl Installation {
 /// A provider's file, up to its ABI number.
 fn stem(name: &str) -> String {
     format!("{}{name}-rdmav", if name.starts_with('/') { "" } else { "lib" })
-}
-
-fn entries(directory: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
 }
 
 /// Each provider that libibverbs would try to load, with where it is named.

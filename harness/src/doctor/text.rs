@@ -31,7 +31,7 @@ impl Display for Report {
 
 impl Display for Device {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(out, "{} ({}, GUID {})", self.name, self.node_type, self.node_guid)?;
+        writeln!(out, "{} ({}, GUID {})", self.name, self.node_type, self.node_guid.as_deref().unwrap_or("unknown"))?;
         writeln!(out, "  kernel driver  {}", self.kernel_driver.as_deref().unwrap_or("unknown"))?;
         match &self.provider {
             Some(provider) => writeln!(out, "  provider       {}", provider.display())?,
@@ -48,7 +48,8 @@ impl Display for Device {
 
 impl Display for Port {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        write!(out, "  port {:<9} {} ({}), {}, {}", self.port, self.state, self.physical_state, self.link, self.rate)?;
+        write!(out, "  port {:<9} {} ({}), {}", self.port, self.state, self.physical_state, self.link)?;
+        self.rate.iter().try_for_each(|rate| write!(out, ", {rate}"))?;
         if self.link == "InfiniBand" {
             write!(out, ", LID {}", self.lid)?;
         }
@@ -60,7 +61,7 @@ impl Display for Port {
         }
         for gid in &self.gids {
             write!(out, "    GID {:<8} {}", gid.index, gid.gid)?;
-            gid.version.iter().chain(&gid.netdev).try_for_each(|detail| write!(out, ", {detail}"))?;
+            gid.version.into_iter().chain(gid.netdev.as_deref()).try_for_each(|detail| write!(out, ", {detail}"))?;
             writeln!(out)?;
         }
         Ok(())
