@@ -1,20 +1,15 @@
 //! RDMA netlink: the kernel's `nldev` answers about the node's devices.
 
+mod framing;
+
 use fabric::control::{Reply, Request};
 use fabric::topology::{Device, Link, Node, NodeType, Port};
 use fabric::{VerbError, expect_reply, verb_error};
-use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
-    NetlinkBuffer, NetlinkHeader, NlasIterator,
-};
+use netlink_packet_core::NlasIterator;
+
+pub use framing::{Record, exchange};
 
 use crate::{driver, membership, sys};
-
-/// libmnl reads a page at a time, and loses the rest of a longer datagram.
-const DATAGRAM_SIZE: usize = 4096;
-
-/// The size of `nlmsghdr`.
-const HEADER_SIZE: usize = 16;
 
 /// The number of every device file, 1:3, in the kernel's encoding.
 const DEVICE_NUMBER: u64 = 1 << 8 | 3;
@@ -26,95 +21,9 @@ const COMMAND_BITS: u32 = 10;
 pub fn answer(request: &[u8], port_id: u32) -> Result<Vec<Vec<u8>>, VerbError> {
     let membership = membership::current().ok_or_else(|| verb_error!(ENODEV, "the process is in no fabric"))?;
     let node = expect_reply!(membership.ask(&Request::Node)?, Reply::Node)?;
-    let mut datagrams = Vec::new();
-    let mut rest = request;
-    // Like the kernel, stop without a word at a message that is cut short.
-    while let Ok(message) = NetlinkBuffer::new_checked(rest) {
-        let (whole, flags) = (&rest[..message.length() as usize], message.flags());
-        let mut replies = Replies { datagrams: &mut datagrams, port_id, sequence: message.sequence_number() };
-        let is_dump = flags & NLM_F_DUMP != 0;
-        let query = Query { node: &node, attributes: &whole[HEADER_SIZE..], is_dump };
-        let outcome = if flags & NLM_F_REQUEST == 0 { Ok(Vec::new()) } else { query.serve(message.message_type()) };
-        match outcome {
-            Ok(records) if is_dump => replies.dump(message.message_type(), &records),
-            Ok(records) => {
-                records.iter().for_each(|record| replies.send(message.message_type(), 0, &record.0));
-                if flags & NLM_F_ACK != 0 {
-                    replies.acknowledge(0, &whole[..HEADER_SIZE]);
-                }
-            }
-            Err(errno) => replies.acknowledge(errno, whole),
-        }
-        rest = rest.get(whole.len().next_multiple_of(4)..).unwrap_or_default();
-    }
-    Ok(datagrams)
-}
-
-/// The replies to one request.
-struct Replies<'a> {
-    datagrams: &'a mut Vec<Vec<u8>>,
-    port_id: u32,
-    sequence: u32,
-}
-
-impl Replies<'_> {
-    fn send(&mut self, kind: u16, flags: u16, payload: &[u8]) {
-        let mut header = NetlinkHeader::default();
-        header.length = (HEADER_SIZE + payload.len()) as u32;
-        (header.message_type, header.flags) = (kind, flags);
-        (header.sequence_number, header.port_number) = (self.sequence, self.port_id);
-        let mut message = vec![0; HEADER_SIZE];
-        header.emit(&mut message);
-        message.extend(payload);
-        match self.datagrams.last_mut() {
-            Some(last) if flags & NLM_F_MULTIPART != 0 && continues(last, &message) => last.extend(message),
-            _ => self.datagrams.push(message),
-        }
-    }
-
-    fn dump(&mut self, kind: u16, records: &[Record]) {
-        records.iter().for_each(|record| self.send(kind, NLM_F_MULTIPART, &record.0));
-        self.send(NLMSG_DONE, NLM_F_MULTIPART, &0_i32.to_ne_bytes());
-    }
-
-    fn acknowledge(&mut self, errno: i32, request: &[u8]) {
-        self.send(NLMSG_ERROR, 0, &[&(-errno).to_ne_bytes(), request].concat());
-    }
-}
-
-/// Whether `message` may follow in a datagram: it belongs to the same dump, and fits.
-fn continues(datagram: &[u8], message: &[u8]) -> bool {
-    let identity = |bytes| {
-        let first = NetlinkBuffer::new(bytes);
-        (first.message_type(), first.flags(), first.sequence_number())
-    };
-    identity(datagram) == identity(message) && datagram.len() + message.len() <= DATAGRAM_SIZE
-}
-
-/// The attributes of one reply.
-#[derive(Default)]
-struct Record(Vec<u8>);
-
-impl Record {
-    fn with(mut self, kind: u32, value: impl AsRef<[u8]>) -> Self {
-        let attribute = DefaultNla::new(kind as u16, value.as_ref().to_vec());
-        let start = self.0.len();
-        self.0.resize(start + attribute.buffer_len(), 0);
-        attribute.emit(&mut self.0[start..]);
-        self
-    }
-
-    fn with_u32(self, kind: u32, value: impl Into<u32>) -> Self {
-        self.with(kind, value.into().to_ne_bytes())
-    }
-
-    fn with_u64(self, kind: u32, value: impl Into<u64>) -> Self {
-        self.with(kind, value.into().to_ne_bytes())
-    }
-
-    fn with_text(self, kind: u32, text: &str) -> Self {
-        self.with(kind, [text.as_bytes(), b"\0"].concat())
-    }
+    Ok(exchange(request, port_id, |kind, is_dump, attributes| {
+        Ok((kind, Query { node: &node, attributes, is_dump }.serve(kind)?))
+    }))
 }
 
 /// A device with its index.
