@@ -19,7 +19,7 @@ mod multicast;
 mod ports;
 mod qp_attributes;
 mod resolve;
-#[cfg(test)]
+#[cfg(all(test, feature = "topology-files"))]
 mod tests;
 mod timers;
 
