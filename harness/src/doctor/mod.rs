@@ -99,8 +99,7 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
         |path: &Path| program::examine(path, &loader).map_err(|source| Error::Program { path: path.into(), source });
     let program = program.map(read).transpose()?;
     let node = current_node().map_err(Error::Fabric)?;
-    // A node's limit is its topology's, since no unprivileged process can raise the real one.
-    let memlock = node.as_ref().map_or_else(real_memlock, |node| node.memlock);
+    let memlock = memlock()?;
     let mut devices = inventory::devices();
 
     let installation = Installation::find(&loader);
@@ -134,6 +133,16 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
     faults.extend(devices.iter().flat_map(|device| examiner.device_faults(device)));
     faults.extend(program.iter().flat_map(program::Program::faults));
     Ok(Report { libibverbs: installation, memlock, devices, program, faults })
+}
+
+/// The bytes that this process may lock, unless there is no limit. A node's limit is its topology's, since no
+/// unprivileged process can raise the real one.
+///
+/// # Errors
+///
+/// If the process belongs to a fabric that has gone.
+pub fn memlock() -> Result<Option<u64>, Error> {
+    Ok(current_node().map_err(Error::Fabric)?.map_or_else(real_memlock, |node| node.memlock))
 }
 
 fn current_node() -> Result<Option<Node>, VerbError> {
