@@ -149,7 +149,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Ip { address, port, .. } => std::net::SocketAddr::new(address, port).fmt(f),
-            Self::Ib { gid, .. } => write!(f, "GID [{gid}]:{}", self.port()),
+            Self::Ib { gid, .. } => write!(f, "gid[{gid}]:{}", self.port()),
         }
     }
 }

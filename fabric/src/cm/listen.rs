@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use serde::{Deserialize, Serialize};
+
 use super::channel::{Notice, Subject};
 use super::endpoint::Family;
 use super::exchange::{self, Message, Reason, Rejection, room};
 use super::id::{Binding, Id, Key, State, Terms};
 use super::{ConnectionManager, Detail, Endpoint, EventKind, Host, Path, ServiceId, Transport, timers};
 use crate::VerbError;
-use crate::topology::{PortId, Topology};
+use crate::topology::{NodeId, PortId, Topology};
 
 /// Linux's default `net.rdma_ucm.max_backlog`.
 const MAX_BACKLOG: u32 = 1024;
@@ -121,7 +123,30 @@ fn listens_natively(listener: &Id) -> bool {
     listener.source.is_some_and(|source| source.family() == Family::Ib)
 }
 
+/// A listening id, as `fakeverbs status` shows it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Listener {
+    /// `tcp`, `udp`, `ib` or `ipoib`.
+    pub space: String,
+    /// With the port, as in `0.0.0.0:7174`.
+    pub address: String,
+    pub port: u16,
+}
+
 impl ConnectionManager {
+    /// What listens on a node.
+    pub fn listeners(&self, node: NodeId) -> Vec<Listener> {
+        let holders = self.nodes.get(&node).into_iter().flat_map(|tables| tables.ports.all_holders());
+        let listening = holders.map(|key| &self.ids[key]).filter(|id| id.state == State::Listening);
+        let describe = |id: &Id| {
+            let (space, source) = (format!("{:?}", id.space).to_lowercase(), id.source?);
+            Some(Listener { space, address: source.to_string(), port: source.port() })
+        };
+        let mut listeners: Vec<Listener> = listening.filter_map(describe).collect();
+        listeners.sort();
+        listeners
+    }
+
     pub(super) fn listen(&mut self, key: Key, backlog: u32, host: &dyn Host) -> Result<(), VerbError> {
         if self.ids[key].state != State::Bound {
             self.bind(key, Endpoint::ip(Ipv4Addr::UNSPECIFIED, 0), false, host)?;

@@ -31,6 +31,7 @@ use rustc_hash::FxHashMap;
 pub use command::*;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
 pub use host::{Host, Injected, IwarpEnd};
+pub use listen::Listener;
 
 use self::channel::Channel;
 use self::directory::Directory;

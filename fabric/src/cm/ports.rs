@@ -21,6 +21,10 @@ pub struct Ports {
 }
 
 impl Ports {
+    pub fn all_holders(&self) -> impl Iterator<Item = Key> {
+        self.holders.values().flatten().copied()
+    }
+
     fn free_service(&mut self, space: PortSpace) -> Option<ServiceId> {
         for _ in EPHEMERAL {
             let service = space.service(EPHEMERAL.start() + self.rover as u16);

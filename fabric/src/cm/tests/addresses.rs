@@ -52,6 +52,8 @@ fn a_port_is_taken_only_in_its_space_on_its_node_and_until_destroyed() {
         let other = world.socket(node, space);
         world.act(other, binding(at("0.0.0.0:7471")));
     }
+    let listener = Listener { space: "tcp".into(), address: SERVER.into(), port: 7471 };
+    assert_eq!([NODE1, NODE2].map(|node| world.manager.listeners(node)), [vec![listener], vec![]]);
     world.act(holder, Action::Destroy);
     world.act(second, binding(at(SERVER)));
 }
