@@ -6,6 +6,7 @@ pub mod control;
 mod error;
 pub mod fault;
 pub mod kernel;
+pub mod loopback;
 pub mod topology;
 
 pub use error::VerbError;

@@ -55,11 +55,14 @@ pub struct Config {
 pub struct Supervisor {
     stop: Arc<EventFd>,
     thread: Option<JoinHandle<Report>>,
+    _aliases: Option<fabric::loopback::Reservation>,
 }
 
 impl Supervisor {
     /// Starts serving. The control socket accepts connections on return.
     pub fn start(config: Config) -> io::Result<Self> {
+        let preload = config.isolation == "preload";
+        let aliases = preload.then(|| fabric::loopback::reserve(&config.directory, &config.topology)).transpose()?;
         let listener = server::listen(&config.directory)?;
         let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (started, outcome) = mpsc::channel();
@@ -79,7 +82,7 @@ impl Supervisor {
             })
         })?;
         outcome.recv().map_err(io::Error::other)??;
-        Ok(Self { stop, thread: Some(thread) })
+        Ok(Self { stop, thread: Some(thread), _aliases: aliases })
     }
 
     /// Stops the fabric.
