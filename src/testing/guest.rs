@@ -85,7 +85,8 @@ impl Assignment {
         eprintln!("{START_MARK}");
         let outcome = self.run_closure(closures);
         let _ = std::io::stdout().flush();
-        let written = serde_json::to_vec(&outcome).map_err(Into::into).and_then(|json| std::fs::write(&self.outcome_file, json));
+        let written =
+            serde_json::to_vec(&outcome).map_err(Into::into).and_then(|json| std::fs::write(&self.outcome_file, json));
         if let Err(error) = &written {
             eprintln!("fakeverbs: {}: {error}", self.outcome_file.display());
         }
