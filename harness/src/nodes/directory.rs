@@ -1,16 +1,21 @@
 //! A fabric's private directory: making it, removing it, and clearing those of fabrics that were killed.
 
 use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use nix::errno::Errno;
+use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::error::{Context, Result};
 
 const PREFIX: &str = "fakeverbs-fabric-";
+const SHARED_MEMORY: &str = "/dev/shm";
+/// The size from which a file system in memory is used. Docker's `/dev/shm` has 64 MB, which MPI needs.
+const ROOMY: u128 = 512 << 20;
 
 /// The directory of a live fabric. Dropping it removes it.
 pub(super) struct Directory {
@@ -27,9 +32,11 @@ impl Directory {
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
             clear_if_abandoned(&entry.path());
         }
+        // Test scripts often empty `/dev/shm/*`, and that glob spares a hidden name.
+        let prefix = if parent.starts_with(SHARED_MEMORY) { format!(".{PREFIX}") } else { PREFIX.into() };
         loop {
             let mut builder = tempfile::Builder::new();
-            builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
+            builder.prefix(&prefix).permissions(Permissions::from_mode(0o700));
             let path = builder.tempdir_in(&parent).trying_to(&purpose)?.keep();
             // Until it is locked, another fabric that starts may take it for abandoned.
             match lock(&path) {
@@ -57,22 +64,26 @@ impl Drop for Directory {
 
 /// Removes `path` if it is the directory of one of this user's fabrics and that fabric is dead.
 pub(super) fn clear_if_abandoned(path: &Path) -> bool {
-    let ours = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+    let ours = path.file_name().is_some_and(|name| name.to_string_lossy().trim_start_matches('.').starts_with(PREFIX))
         && path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw());
     ours && lock(path).is_ok_and(|_held| fs::remove_dir_all(path).is_ok())
 }
 
+/// TMPDIR if it is set. Otherwise memory is preferred, where a node's sysfs takes a fraction of the time.
 fn parent() -> PathBuf {
+    if let Some(chosen) = env::var_os("TMPDIR").filter(|path| !path.is_empty()) {
+        return chosen.into();
+    }
     // `su` and containers hand down a runtime directory that is another user's, or absent.
-    let usable = |path: &PathBuf| path.is_absolute() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
-    let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(usable);
-    let chosen = env::var_os("TMPDIR").filter(|path| !path.is_empty()).map(PathBuf::from);
-    chosen.or(runtime).unwrap_or_else(|| "/tmp".into())
+    let usable = |path: &PathBuf| {
+        let size = statvfs(path).map_or(0, |space| u128::from(space.blocks()) * u128::from(space.fragment_size()));
+        path.is_absolute() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok() && size >= ROOMY
+    };
+    let in_memory = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    in_memory.into_iter().chain([SHARED_MEMORY.into()]).find(usable).unwrap_or_else(|| "/tmp".into())
 }
 
 fn lock(path: &Path) -> io::Result<File> {
-    use std::os::fd::AsRawFd;
-
     let directory = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)?;
     // SAFETY: the descriptor is open, and the call takes no pointer.
     Errno::result(unsafe { libc::flock(directory.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) })?;

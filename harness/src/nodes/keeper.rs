@@ -126,12 +126,14 @@ fn serve(site: &Site, topology: &Topology, listener: &OwnedFd, leash: &OwnedFd) 
     loop {
         let fixed = [leash.as_fd(), listener.as_fd(), exits.as_fd()];
         let connections = callers.iter().map(|caller| caller.connection.as_fd());
-        let taps = server.namespaces.iter().flat_map(|namespaces| namespaces.network.taps());
-        let mut ready = rendezvous::wait_for_any(fixed.into_iter().chain(connections).chain(taps)).into_iter();
+        let (nodes, queries): (Vec<_>, Vec<_>) =
+            server.namespaces.iter().flat_map(|namespaces| namespaces.network.queries()).unzip();
+        let mut ready = rendezvous::wait_for_any(fixed.into_iter().chain(connections).chain(queries)).into_iter();
         let [ordered, called, exited] = [(); 3].map(|()| ready.next() == Some(true));
         callers.retain_mut(|caller| ready.next() != Some(true) || server.answer(caller));
-        if let (true, Some(namespaces)) = (ready.any(|ready| ready), &mut server.namespaces) {
-            namespaces.network.wake_sought_nodes();
+        if let Some(namespaces) = &mut server.namespaces {
+            let asking = nodes.into_iter().zip(ready).filter(|(_, ready)| *ready);
+            asking.for_each(|(node, _)| namespaces.network.answer_queries(node));
         }
         if exited {
             while let Ok(Some(_)) = exits.read_signal() {}

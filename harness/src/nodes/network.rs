@@ -1,25 +1,24 @@
 //! The IP networks of mount isolation: a bridge for each, in the keeper's namespace, and a veth for each netdev.
+//!
+//! A node's kernel asks the keeper for a neighbour before it asks on the wire. So a node that nothing has run on is
+//! plugged in when it is first addressed, and all entries are permanent: learned ones of all namespaces share one table
+//! of 1024, which 32 nodes would fill.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use fabric::topology::{Netdev, Node, NodeId, PortState, Topology};
 use nix::errno::Errno;
 use nix::net::if_::if_nameindex;
 use nix::sched::CloneFlags;
-use nix::sys::socket::{MsgFlags, recv};
 
 use super::error::{Context, Result};
 use super::namespaces::{inside_new, own};
-use super::rtnetlink::Routing;
+use super::rtnetlink::{NeighbourQueries, Routing};
 
 const LOOPBACK_INDEX: u32 = 1;
-
-/// How many nodes know each other through permanent neighbour entries. Learned entries of all namespaces share one
-/// table of 1024, which 32 nodes fill; permanent ones don't count, but their number grows with the square.
-const MAX_INTRODUCED: usize = 128;
 
 /// The network that a netdev is on; `None` is the management network.
 type Segment<'a> = Option<&'a str>;
@@ -37,6 +36,7 @@ struct Cable<'a> {
 struct Stack<'a> {
     namespace: File,
     routing: Routing,
+    queries: NeighbourQueries,
     cables: Vec<Cable<'a>>,
 }
 
@@ -48,8 +48,6 @@ pub(super) struct Network<'a> {
     last_index: u32,
     stacks: BTreeMap<NodeId, Stack<'a>>,
     without_carrier: HashSet<(NodeId, String)>,
-    /// Packet sockets that hear who asks for which address.
-    taps: Vec<(OwnedFd, i32)>,
 }
 
 impl<'a> Network<'a> {
@@ -66,7 +64,6 @@ impl<'a> Network<'a> {
             last_index: 100_000,
             stacks: BTreeMap::new(),
             without_carrier: down.collect(),
-            taps: [libc::ETH_P_ARP, libc::ETH_P_IPV6].into_iter().filter_map(|kind| Some((tap(kind)?, kind))).collect(),
         })
     }
 
@@ -89,12 +86,6 @@ impl<'a> Network<'a> {
             let port = self.connect(&stack, &netdev, segment, carrier).trying_to(purpose)?;
             stack.cables.push(Cable { netdev, segment, port });
         }
-        if self.stacks.len() < MAX_INTRODUCED {
-            for other in self.stacks.values() {
-                introduce(&stack, other);
-                introduce(other, &stack);
-            }
-        }
         self.stacks.insert(id, stack);
         Ok(())
     }
@@ -108,25 +99,19 @@ impl<'a> Network<'a> {
         self.power(stack, &cable.netdev, cable.port, up).trying_to(format_args!("change the carrier of {netdev}"))
     }
 
-    /// The descriptors that are readable when [`Self::wake_sought_nodes`] has work.
-    pub fn taps(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.taps.iter().map(|(tap, _)| tap.as_fd())
+    /// For each node that is plugged in, a descriptor that is readable when [`Self::answer_queries`] has work.
+    pub fn queries(&self) -> impl Iterator<Item = (NodeId, BorrowedFd<'_>)> {
+        self.stacks.iter().map(|(node, stack)| (*node, stack.queries.as_fd()))
     }
 
-    /// Plugs in the nodes whose address another has asked for, so that a node answers before anything runs on it.
-    pub fn wake_sought_nodes(&mut self) {
-        let mut sought = HashSet::new();
-        let mut packet = [0; 64];
-        for (tap, kind) in &self.taps {
-            while let Ok(length) = recv(tap.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT) {
-                sought.extend(sought_address(*kind, &packet[..length]));
-            }
-        }
-        let is_sought = |netdev: &Netdev| netdev.addresses.iter().any(|own| sought.contains(&own.address));
-        for (index, node) in self.topology.nodes.iter().enumerate() {
-            if !sought.is_empty() && netdevs(node).iter().any(|(netdev, _)| is_sought(netdev)) {
-                // On failure the node stays unreachable, and the first command on it reports why.
-                let _ = self.plug_in(NodeId(index));
+    /// Tells a node the hardware addresses that it has asked for. Where that fails, it asks on the wire.
+    pub fn answer_queries(&mut self, node: NodeId) {
+        while let Some((index, address)) = self.stacks[&node].queries.next() {
+            let cable = self.stacks[&node].cables.iter().find(|cable| cable.netdev.ifindex == index);
+            if let Some((owner, netdev)) = cable.and_then(|cable| owner_of(self.topology, cable.segment, address))
+                && self.plug_in(owner).is_ok()
+            {
+                let _ = self.stacks[&node].routing.add_permanent_neighbour(index, address, netdev.mac);
             }
         }
     }
@@ -142,6 +127,7 @@ impl<'a> Network<'a> {
         self.switch.add_cable(port, bridge, netdev, &stack.namespace)?;
         // A kernel without IPv6, or an MTU below 1280, leaves the netdev with IPv4 alone.
         let has_ipv6 = stack.routing.forgo_link_local(netdev.ifindex).is_ok();
+        stack.routing.query_user_space(netdev.ifindex, has_ipv6)?;
         stack.routing.set_up(netdev.ifindex, true)?;
         for address in netdev.addresses.iter().filter(|own| own.address.is_ipv4() || has_ipv6) {
             match stack.routing.add_address(netdev.ifindex, *address) {
@@ -183,7 +169,8 @@ fn new_stack<'a>() -> Result<(Stack<'a>, u32)> {
     routing.set_up(LOOPBACK_INDEX, true).trying_to("bring a node's loopback up")?;
     let highest = if_nameindex().trying_to("list a node's netdevs")?.iter().map(|netdev| netdev.index()).max();
     let taken = highest.map_or(0, |highest| highest - LOOPBACK_INDEX);
-    Ok((Stack { namespace: own("net")?, routing, cables: Vec::new() }, taken))
+    let queries = NeighbourQueries::open().trying_to("listen to a node's network")?;
+    Ok((Stack { namespace: own("net")?, routing, queries, cables: Vec::new() }, taken))
 }
 
 /// Sets network sysctls of this thread's namespace. Containers make them read-only, and the fabric works without.
@@ -193,36 +180,11 @@ fn tune(settings: &[(&str, &str)]) {
     }
 }
 
-/// Tells `stack` the hardware addresses of `other`. Where that fails, it asks on the wire.
-fn introduce(stack: &Stack, other: &Stack) {
-    let is_link_local = |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-    for ours in &stack.cables {
-        for theirs in other.cables.iter().filter(|theirs| theirs.segment == ours.segment) {
-            let addresses = theirs.netdev.addresses.iter().map(|own| own.address);
-            for address in addresses.filter(|address| !is_link_local(address)) {
-                if ours.netdev.addresses.iter().any(|own| own.contains(address)) {
-                    let _ = stack.routing.add_permanent_neighbour(ours.netdev.ifindex, address, theirs.netdev.mac);
-                }
-            }
-        }
-    }
-}
-
-/// A socket for the broadcasts of one Ethernet type on every bridge, unless the kernel has no packet sockets.
-fn tap(kind: i32) -> Option<OwnedFd> {
-    let protocol = i32::from((kind as u16).to_be());
-    // SAFETY: the call takes no pointer.
-    let fd = unsafe { libc::socket(libc::AF_PACKET, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, protocol) };
-    // SAFETY: the descriptor is new, and nothing else knows it.
-    (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
-/// The target of an ARP request or of an IPv6 neighbour solicitation.
-fn sought_address(kind: i32, packet: &[u8]) -> Option<IpAddr> {
-    const NEIGHBOUR_SOLICITATION: u8 = 135;
-    if kind == libc::ETH_P_ARP {
-        return Some(<[u8; 4]>::try_from(packet.get(24..28)?).ok()?.into());
-    }
-    let target = <[u8; 16]>::try_from(packet.get(48..64)?).ok()?;
-    (i32::from(packet[6]) == libc::IPPROTO_ICMPV6 && packet[40] == NEIGHBOUR_SOLICITATION).then(|| target.into())
+/// The node and the netdev that have an address on a network.
+fn owner_of<'a>(topology: &'a Topology, segment: Segment, address: IpAddr) -> Option<(NodeId, &'a Netdev)> {
+    topology.nodes.iter().enumerate().find_map(|(index, node)| {
+        let mut on_segment = netdevs(node).into_iter().filter(|(_, theirs)| *theirs == segment);
+        let (netdev, _) = on_segment.find(|(netdev, _)| netdev.addresses.iter().any(|own| own.address == address))?;
+        Some((NodeId(index), netdev))
+    })
 }

@@ -2,19 +2,22 @@
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use fabric::topology::{InterfaceAddress, Netdev};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
     AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoBridge, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags,
     LinkInfo, LinkMessage,
 };
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
+use netlink_packet_route::neighbour_table::{NeighbourTableAttribute, NeighbourTableMessage, NeighbourTableParameter};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::errno::Errno;
-use nix::sys::socket::{self, MsgFlags, SockFlag, SockProtocol, SockType};
+use nix::sys::socket::{self, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 
 /// A socket to the network namespace in which it was opened.
 pub(super) struct Routing(OwnedFd);
@@ -87,6 +90,18 @@ impl Routing {
         self.request(RouteNetlinkMessage::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
+    /// Has the kernel send its first probe for each neighbour of a netdev to [`NeighbourQueries`].
+    pub fn query_user_space(&self, index: u32, ipv6_too: bool) -> nix::Result<()> {
+        let tables = [("arp_cache", true), ("ndisc_cache", ipv6_too)];
+        tables.into_iter().filter(|(_, wanted)| *wanted).try_for_each(|(name, _)| {
+            let mut change = NeighbourTableMessage::default();
+            let parameters = vec![NeighbourTableParameter::Ifindex(index), NeighbourTableParameter::AppProbes(1)];
+            change.attributes =
+                vec![NeighbourTableAttribute::Name(name.into()), NeighbourTableAttribute::Parms(parameters)];
+            self.request(RouteNetlinkMessage::SetNeighbourTable(change), 0)
+        })
+    }
+
     pub fn add_permanent_neighbour(&self, index: u32, address: IpAddr, mac: [u8; 6]) -> nix::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = family(address);
@@ -121,6 +136,40 @@ impl Routing {
                 };
             }
         }
+    }
+}
+
+/// The questions for neighbours of the network namespace in which it was opened.
+pub(super) struct NeighbourQueries(OwnedFd);
+
+impl NeighbourQueries {
+    pub fn open() -> nix::Result<Self> {
+        let Routing(socket) = Routing::open()?;
+        socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, libc::RTMGRP_NEIGH as u32))?;
+        Ok(Self(socket))
+    }
+
+    /// The next question that waits: a netdev's index, and the address that it wants to reach.
+    pub fn next(&self) -> Option<(u32, IpAddr)> {
+        let mut buffer = [0; 512];
+        loop {
+            let length = socket::recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT).ok()?;
+            let payload = NetlinkMessage::deserialize(&buffer[..length]).map(|message| message.payload);
+            if let Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::GetNeighbour(query))) = payload {
+                let address = query.attributes.iter().find_map(|attribute| match attribute {
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => Some(IpAddr::V4(*v4)),
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => Some(IpAddr::V6(*v6)),
+                    _ => None,
+                });
+                return Some((query.header.ifindex, address?));
+            }
+        }
+    }
+}
+
+impl AsFd for NeighbourQueries {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
