@@ -96,6 +96,14 @@ fn nothing_is_left_when_the_command_ends() {
 }
 
 #[test]
+fn a_server_left_running_is_ended_silently() {
+    let script = "$run -- sh -c 'fakeverbs exec node2 -- sh -c \"echo >fifo; exec sleep 600\" & read line <fifo'";
+    for outcome in in_each_isolation(&format!("mkfifo fifo; {script}")) {
+        assert_eq!(outcome.assert_success().output(), "");
+    }
+}
+
+#[test]
 fn ctrl_c_at_a_terminal_ends_the_command_and_leaves_nothing() {
     let script = r#"{ echo 'typed'; wait_until test -e started; printf '\003'; wait_until clean; } |
         script -qec "exec $run -- sh -c 'read line; echo got \$line; . ./family; exec sleep 600'" /dev/null"#;
@@ -141,12 +149,13 @@ fn the_next_run_clears_a_dead_fabrics_files_and_no_others() {
 fn ten_runs_at_once_each_have_their_own_fabric() {
     let script = r#"cat >job <<'END'
         ibv_rc_pingpong -n $1 >/dev/null &
-        until fakeverbs status | grep INIT >/dev/null; do sleep 0.05; done
-        touch up-$1; until [ $(ls up-* | wc -l) = 10 ]; do sleep 0.05; done
-        until fakeverbs exec node2 -- ibv_rc_pingpong -n $1 node1 >/dev/null 2>&1; do sleep 0.05; done
+        wait_for_server $! status_has INIT
+        touch up-$1; all_up() { [ $(ls up-* | wc -l) = 10 ]; }; wait_until all_up
+        wait_for_server $! fakeverbs exec node2 -- ibv_rc_pingpong -n $1 node1 >/dev/null 2>&1
         wait $! && fakeverbs status | awk -v n=$1 '$1 == "node1" { print $8 / n }'
 END
-        for n in {1..10}; do $run -- bash job $n & done; wait; ls -A tmp"#;
+        export -f wait_until wait_for_server status_has
+        for n in {1..10}; do $run -- bash -e job $n & done; wait; ls -A tmp"#;
     for outcome in in_each_isolation(script) {
         outcome.assert_success().assert_stdout(&"4096\n".repeat(10));
     }

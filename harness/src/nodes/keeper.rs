@@ -123,7 +123,7 @@ fn serve(site: &Site, topology: &Topology, listener: &OwnedFd, leash: &OwnedFd) 
         Err(error) => return refuse_until_stopped(leash, &error),
     };
     let mut callers: Vec<Caller> = Vec::new();
-    loop {
+    let stopped = loop {
         let fixed = [leash.as_fd(), listener.as_fd(), exits.as_fd()];
         let connections = callers.iter().map(|caller| caller.connection.as_fd());
         let (nodes, queries): (Vec<_>, Vec<_>) =
@@ -144,12 +144,15 @@ fn serve(site: &Site, topology: &Topology, listener: &OwnedFd, leash: &OwnedFd) 
         }
         if ordered {
             match rendezvous::receive(leash) {
-                Ok(Order::Stop) => return true,
+                Ok(Order::Stop) => break true,
                 Ok(order) => drop(wire::send(leash.as_fd(), &server.obey(order), &[])),
-                Err(_) => return false,
+                Err(_) => break false,
             }
         }
-    }
+    };
+    // While their connections are open, or each waiting `exec` would first complain that the fabric is gone.
+    processes::end_descendants();
+    stopped
 }
 
 /// Takes the keeper out of reach of the signals that are meant for `fakeverbs`. Returns the source of SIGCHLD.
