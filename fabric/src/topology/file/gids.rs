@@ -29,6 +29,7 @@ pub fn link_local(eui64: u64) -> InterfaceAddress {
     InterfaceAddress { address: join(LINK_LOCAL_PREFIX, eui64 ^ (2 << 56)).into(), prefix_len: 64 }
 }
 
+/// Whether `address` is an IPv6 link-local one.
 pub fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }

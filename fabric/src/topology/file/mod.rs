@@ -10,6 +10,8 @@ mod hostlist;
 mod limits;
 mod port;
 pub mod spelling;
+#[cfg(test)]
+mod tests;
 mod uniqueness;
 
 use std::fs::File;
@@ -18,6 +20,7 @@ use std::path::Path;
 
 pub use catalog::{Builtin, DEFAULT_FIXTURE, FIXTURES, MODELS, fixture, model};
 pub use cluster::{MAX_NODES, MAX_PORTS};
+pub use gids::{eui64, is_link_local};
 pub use hardware::Hardware;
 pub use limits::limit_maximum;
 
