@@ -1,10 +1,41 @@
 //! `fakeverbs capture`.
 
-use std::process::ExitCode;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
 
+use harness::capture::{self, Source};
+
+/// Print this host, or a copy of a host's sysfs, as a topology that replays it
+///
+/// It only reads. What it had to default or to leave out is noted on stderr, and in comments.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Read this copy of /sys, whole or partial, instead of the running host
+    #[arg(long, value_name = "DIR")]
+    sysfs: Option<PathBuf>,
+    /// The output of `ibv_devinfo -v` on the copy's host, for the limits and MTUs that sysfs lacks
+    #[arg(long, value_name = "FILE", requires = "sysfs")]
+    devinfo: Option<PathBuf>,
+    /// Replace the host's name, GUIDs, MACs and addresses, consistently
+    #[arg(long, visible_alias = "anonymize")]
+    anonymise: bool,
+}
 
-pub fn run(_args: Args) -> super::Result<ExitCode> {
-    Err("this command is not built yet".into())
+pub fn run(args: Args) -> super::Result<ExitCode> {
+    let read = |path: &PathBuf| std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()));
+    let devinfo = args.devinfo.as_ref().map(read).transpose()?;
+    let devinfo = devinfo.as_deref().map(String::from_utf8_lossy);
+    let source = match &args.sysfs {
+        Some(root) => Source::Tree { root, devinfo: devinfo.as_deref() },
+        None => {
+            let mut prober = Command::new(std::env::current_exe()?);
+            prober.args(["doctor", "--probe"]);
+            Source::Live { prober }
+        }
+    };
+    let capture = capture::capture(source, args.anonymise)?;
+    capture.notes.iter().for_each(|note| eprintln!("fakeverbs: note: {note}"));
+    io::stdout().write_all(capture.topology.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,3 +1,75 @@
 //! Turns a live host, or a copy of its sysfs tree, into a topology that replays it. It only reads.
 
+mod anonymise;
+mod describe;
+mod devinfo;
+mod draft;
 pub mod host;
+pub(crate) mod live;
+mod models;
+mod sysfs;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use host::Host;
+
+/// Where a host's description comes from.
+pub enum Source<'a> {
+    /// This host or node. `prober` prints the answer of [`crate::doctor::probe`].
+    Live { prober: Command },
+    /// A copy of a host's sysfs, and the output of `ibv_devinfo -v` there if that was kept too.
+    Tree { root: &'a Path, devinfo: Option<&'a str> },
+}
+
+/// A captured host.
+#[derive(Debug)]
+pub struct Capture {
+    /// A valid topology file, with the notes as comments.
+    pub topology: String,
+    /// What was defaulted, guessed or left out.
+    pub notes: Vec<String>,
+}
+
+/// Why nothing was captured.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("found no RDMA device in {}: it has no class/infiniband, or that is empty or its links dangle", .0.display())]
+    NoDevices(PathBuf),
+    #[error("the text given as the output of ibv_devinfo describes none of the tree's devices")]
+    ForeignDevinfo,
+    #[error("no topology can express this host: {0}")]
+    Inexpressible(String),
+}
+
+/// Captures a host. `anonymise` replaces its name, GUIDs, MACs and addresses, and keeps how they relate.
+///
+/// # Errors
+/// If the source can't be read, or has no RDMA device.
+pub fn capture(source: Source, anonymise: bool) -> Result<Capture, Error> {
+    let root = match source {
+        Source::Live { .. } => Path::new("/sys"),
+        Source::Tree { root, .. } => root,
+    };
+    let mut host = Host::read(root).map_err(|source| Error::Unreadable { path: root.to_owned(), source })?;
+    if host.devices.is_empty() {
+        return Err(Error::NoDevices(root.to_owned()));
+    }
+    match source {
+        Source::Live { prober } => live::complete(&mut host, prober),
+        Source::Tree { devinfo, .. } => {
+            if devinfo.is_some_and(|text| !devinfo::apply(text, &mut host.devices)) {
+                return Err(Error::ForeignDevinfo);
+            }
+            host.notes.push("defaulted: name, memlock, cdev and provider, which sysfs does not show".to_owned());
+            host.add_gid_addresses(&[]);
+        }
+    }
+    if anonymise {
+        anonymise::host(&mut host);
+    }
+    describe::host(&host).map_err(Error::Inexpressible)
+}

@@ -11,6 +11,7 @@ use std::path::Path;
 use fabric::control::Traffic;
 use fabric::topology::{Cdev, Node};
 
+pub(crate) use pci::LINK_SPEEDS;
 use tree::Tree;
 
 /// Writes `root/sys` and `root/dev` for a node.
