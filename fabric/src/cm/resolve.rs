@@ -69,7 +69,7 @@ fn infiniband_binding(
     })
 }
 
-/// A loopback address stands for the first active port.
+/// A loopback address resolves to the first active port, though only that of `AF_IB` goes on to connect.
 fn resolve_loopback(topology: &Topology, id: &Id, destination: Endpoint) -> Result<Resolution, VerbError> {
     let (binding, source) = match id.binding {
         Some(binding) => (binding, None),
@@ -158,8 +158,13 @@ impl ConnectionManager {
 
     pub(super) fn resolve_route(&mut self, key: Key, timeout_ms: u32, host: &mut dyn Host) -> Result<(), VerbError> {
         require!(timeout_ms != 0, EINVAL, "the time-out is 0");
-        self.ids[key].expect(&[State::AddressResolved])?;
-        self.ids[key].state = State::ResolvingRoute;
+        let id = &mut self.ids[key];
+        id.expect(&[State::AddressResolved])?;
+        if let Some(loopback) = id.destination.filter(|to| to.is_any()) {
+            let known = directory::describe_addresses(host.topology(), id.node);
+            require!(id.bound()?.link != Link::Roce, ENODEV, "{loopback} is on no RoCE port; {known}");
+        }
+        id.state = State::ResolvingRoute;
         self.start_resolving(key, timeout_ms, host);
         Ok(())
     }

@@ -121,14 +121,34 @@ fn a_link_local_address_is_reached_through_its_scope() {
 }
 
 #[test]
-fn a_node_connects_to_itself() {
-    for (fixture, address) in PAIRS.into_iter().flat_map(|pair| [(pair, SERVER), (pair, "127.0.0.1:7471")]) {
+fn a_node_connects_to_its_own_address() {
+    for fixture in PAIRS {
         let mut world = World::new(fixture);
         let (listener, client) = (world.listener("0.0.0.0:7471"), world.socket(NODE1, PortSpace::Tcp));
-        world.resolve(client, at(address));
+        world.resolve(client, at(SERVER));
         world.connect(client);
         let server = world.finish(client, listener);
-        assert_eq!(ip(world.route(server).destination), ip(Some(at(address))), "{fixture}");
+        assert_eq!(ip(world.route(server).destination), ip(Some(at(SERVER))), "{fixture}");
+    }
+}
+
+#[test]
+fn localhost_resolves_but_does_not_connect() {
+    for (fixture, status) in PAIRS.into_iter().zip([Some(28), None, Some(-libc::ECONNREFUSED)]) {
+        let mut world = World::new(fixture);
+        world.listener("0.0.0.0:7471");
+        let client = world.socket(NODE1, PortSpace::Tcp);
+        world.act(client, resolving(None, at("127.0.0.1:7471")));
+        world.expect(client, EventKind::AddrResolved);
+        let route = Action::ResolveRoute { timeout_ms: 1 };
+        let Some(status) = status else {
+            world.refused(client, route, ENODEV, "of node1 are 198.51.100.1/24");
+            continue;
+        };
+        world.act(client, route);
+        world.expect(client, EventKind::RouteResolved);
+        world.connect(client);
+        world.expect_failure(client, EventKind::Rejected, status, "127.0.0.1 is on no RDMA port");
     }
 }
 
