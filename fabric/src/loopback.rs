@@ -3,6 +3,7 @@
 //! Each fabric has a block of 127.0.0.0/8 to itself. Every address of a node has an alias there, and so have its two
 //! wildcards, `0.0.0.0` and `::`. The supervisor writes the table once; the library maps it and reads it in place.
 
+use std::ffi::CStr;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::linux::net::SocketAddrExt;
@@ -22,17 +23,17 @@ const FIRST_ALIAS: u32 = Ipv4Addr::new(127, 2, 0, 0).to_bits();
 const BLOCK_SIZE: u32 = 1 << 14;
 const BLOCK_COUNT: u32 = (Ipv4Addr::new(127, 255, 0, 0).to_bits() - FIRST_ALIAS) / BLOCK_SIZE;
 
-/// An entry is the address, its prefix length, the alias, and the node's name padded with zeros.
-const ENTRY_SIZE: usize = 16 + 1 + 4 + 64;
+/// An entry is the address, its prefix length, the alias, the interface's index, and the node's name as a C string.
+const ENTRY_SIZE: usize = 16 + 1 + 4 + 4 + 65;
 
 /// One address of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry<'a>(&'a [u8; ENTRY_SIZE]);
 
 impl<'a> Entry<'a> {
-    fn encode(node: &str, address: InterfaceAddress, alias: Ipv4Addr) -> impl Iterator<Item = u8> {
+    fn encode(node: &str, ifindex: u32, address: InterfaceAddress, alias: Ipv4Addr) -> impl Iterator<Item = u8> {
         let fixed = Gid::from_ip(address.address).0.into_iter().chain([address.prefix_len]).chain(alias.octets());
-        fixed.chain(node.bytes()).chain(std::iter::repeat(0)).take(ENTRY_SIZE)
+        fixed.chain(ifindex.to_ne_bytes()).chain(node.bytes().take(64)).chain(std::iter::repeat(0)).take(ENTRY_SIZE)
     }
 
     /// The address that programs see.
@@ -45,9 +46,19 @@ impl<'a> Entry<'a> {
         Ipv4Addr::new(self.0[17], self.0[18], self.0[19], self.0[20])
     }
 
+    /// The address with its prefix length.
+    pub fn assigned(self) -> InterfaceAddress {
+        InterfaceAddress { address: self.address(), prefix_len: self.0[16] }
+    }
+
+    /// The interface that has the address; zero for a wildcard.
+    pub fn ifindex(self) -> u32 {
+        u32::from_ne_bytes(std::array::from_fn(|index| self.0[21 + index]))
+    }
+
     /// The name of the node.
-    pub fn node(self) -> &'a [u8] {
-        self.0[21..].split(|byte| *byte == 0).next().unwrap_or_default()
+    pub fn node(self) -> &'a CStr {
+        CStr::from_bytes_until_nul(&self.0[25..]).unwrap_or_default()
     }
 
     /// Whether the entry stands for all addresses of its node.
@@ -57,7 +68,7 @@ impl<'a> Entry<'a> {
 
     /// Whether `other` is in this address's subnet.
     pub fn is_next_to(self, other: IpAddr) -> bool {
-        !self.is_wildcard() && InterfaceAddress { address: self.address(), prefix_len: self.0[16] }.contains(other)
+        !self.is_wildcard() && self.assigned().contains(other)
     }
 }
 
@@ -78,7 +89,7 @@ impl<'a> Table<'a> {
 
     /// The entries of the node with this name.
     pub fn of_node(self, name: impl Iterator<Item = u8> + Clone) -> Self {
-        let belongs = |entry: &Entry<'_>| entry.node().iter().copied().eq(name.clone());
+        let belongs = |entry: &Entry<'_>| entry.node().to_bytes().iter().copied().eq(name.clone());
         let start = self.entries().take_while(|entry| !belongs(entry)).count();
         Self(&self.0[start..][..self.entries().skip(start).take_while(belongs).count()])
     }
@@ -136,11 +147,13 @@ pub fn reserve(directory: &Path, topology: &Topology) -> io::Result<Reservation>
     Err(io::Error::other(format!("{BLOCK_COUNT} fabrics are running, which leaves no loopback addresses for another")))
 }
 
-fn addresses(node: &Node) -> impl Iterator<Item = InterfaceAddress> {
+/// A node's addresses, each with the index of its interface.
+fn addresses(node: &Node) -> impl Iterator<Item = (u32, InterfaceAddress)> {
     let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
     let ports = node.devices.iter().flat_map(|device| &device.ports).filter_map(|port| port.netdev.as_ref());
-    let assigned = [&node.management].into_iter().chain(ports).flat_map(|netdev| netdev.addresses.iter().copied());
-    wildcards.map(|address| InterfaceAddress { address, prefix_len: 0 }).into_iter().chain(assigned)
+    let netdevs = [&node.management].into_iter().chain(ports);
+    let assigned = netdevs.flat_map(|netdev| netdev.addresses.iter().map(|address| (netdev.ifindex, *address)));
+    wildcards.map(|address| (0, InterfaceAddress { address, prefix_len: 0 })).into_iter().chain(assigned)
 }
 
 fn encode(topology: &Topology, first_alias: u32) -> io::Result<Vec<u8>> {
@@ -150,6 +163,6 @@ fn encode(topology: &Topology, first_alias: u32) -> io::Result<Vec<u8>> {
         let cause = format!("the fabric needs {count} loopback addresses, and preload isolation has {BLOCK_SIZE}");
         return Err(io::Error::other(cause));
     }
-    let aliases = (first_alias..).map(Ipv4Addr::from_bits);
-    Ok(all().zip(aliases).flat_map(|((node, address), alias)| Entry::encode(node, address, alias)).collect())
+    let entries = all().zip((first_alias..).map(Ipv4Addr::from_bits));
+    Ok(entries.flat_map(|((node, (ifindex, address)), alias)| Entry::encode(node, ifindex, address, alias)).collect())
 }

@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_ulong};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{keeping_errno, setting};
+use super::{interpose, keeping_errno, setting};
 
 /// What a socket stands in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,12 +38,17 @@ impl Hints {
         Self([const { AtomicU8::new(0) }; 1 << 16])
     }
 
+    /// The working directory has the first slot.
+    fn slot(&self, fd: c_int) -> Option<&AtomicU8> {
+        self.0.get(if fd == libc::AT_FDCWD { 0 } else { usize::try_from(fd).ok()? + 1 })
+    }
+
     fn state(&self, fd: c_int) -> u8 {
-        self.0.get(fd as usize).map_or(0, |state| state.load(Ordering::Relaxed))
+        self.slot(fd).map_or(0, |state| state.load(Ordering::Relaxed))
     }
 
     fn note(&self, fd: c_int, finding: u8) {
-        if let Some(state) = self.0.get(fd as usize) {
+        if let Some(state) = self.slot(fd) {
             state.fetch_or(finding, Ordering::Relaxed);
         }
     }
@@ -57,6 +62,12 @@ impl Hints {
     #[inline]
     pub fn is_ordinary(&self, fd: c_int) -> bool {
         self.state(fd) == ORDINARY
+    }
+
+    /// Whether `fd` has ever been of interest.
+    #[inline]
+    pub fn is_suspect(&self, fd: c_int) -> bool {
+        self.state(fd) & SUSPECT != 0
     }
 
     /// Notes what a closer look at `fd` found.
@@ -121,7 +132,7 @@ fn copied(original: c_int, copy: c_int) -> c_int {
         if Role::of(original).is_some() {
             SOCKETS.suspect(copy);
         }
-        if DIRECTORIES.state(original) & SUSPECT != 0 {
+        if DIRECTORIES.is_suspect(original) {
             DIRECTORIES.suspect(copy);
         }
     }

@@ -9,7 +9,8 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
 use super::descriptor::Role;
-use super::{fail, serve, setting, stand_in};
+use super::{fail, interpose, serve, setting, stand_in};
+use crate::preload::ifreq;
 use crate::{boundary, membership, sys};
 
 const RDMA_IOCTL_TYPE: c_ulong = 0x1b;
@@ -115,7 +116,7 @@ interpose! {
         if is_rdma && Role::ask_kernel(fd) == Some(Role::Uverbs) {
             serve(|| boundary::uverbs::ioctl(BorrowedFd::borrow_raw(fd), request, argument)).map_or(-1, |()| 0)
         } else {
-            next(fd, request, argument)
+            ifreq::answer(fd, request, argument).unwrap_or_else(|| next(fd, request, argument))
         }
     };
 }

@@ -10,12 +10,12 @@ compile_error!("the hooks need a 64-bit ABI that passes variadic integers like n
 
 /// Exports functions in place of libc's. Each name before the parameters is one spelling of the same function, and
 /// the body gets the definition that it hides as `next`.
-macro_rules! interpose {
+macro_rules! define_hooks {
     ($(fn $($name:ident),+ ($($parameters:tt)*) -> $result:ty = |$next:ident| $body:expr;)+) => {
-        $(interpose!(@each $($name)+, ($($parameters)*) $result, $next, $body);)+
+        $($crate::hooks::interpose!(@each $($name)+, ($($parameters)*) $result, $next, $body);)+
     };
     (@each $($name:ident)+, $parameters:tt $result:ty, $next:ident, $body:expr) => {
-        $(interpose!(@one $name $parameters $result, $next, $body);)+
+        $($crate::hooks::interpose!(@one $name $parameters $result, $next, $body);)+
     };
     (@one $name:ident ($($parameter:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
         #[unsafe(no_mangle)]
@@ -30,6 +30,7 @@ macro_rules! interpose {
         }
     };
 }
+pub(crate) use define_hooks as interpose;
 
 pub mod descriptor;
 mod device;
@@ -39,7 +40,7 @@ pub mod path;
 pub mod setting;
 mod socket;
 pub mod stand_in;
-mod stat;
+pub mod stat;
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -56,6 +57,10 @@ impl Outcome for c_int {
 }
 
 impl Outcome for isize {
+    const FAILED: Self = -1;
+}
+
+impl Outcome for i64 {
     const FAILED: Self = -1;
 }
 
@@ -99,6 +104,14 @@ pub fn serve<T>(body: impl FnOnce() -> Result<T, VerbError>) -> Result<T, c_int>
     // SAFETY: as above.
     unsafe { pthread_setcancelstate(state, &mut state) };
     result
+}
+
+/// Tells the driver that the program has started to look for devices.
+fn announce_discovery() {
+    let _ = serve(|| {
+        crate::driver::on_discovery();
+        Ok(())
+    });
 }
 
 /// The bytes of a C string; none for a null pointer.

@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use super::descriptor::{Role, set_option};
 use super::serve;
 use crate::boundary;
+use crate::preload::routing;
 
 const ADDRESS_SIZE: usize = size_of::<libc::sockaddr_nl>();
 
@@ -58,7 +59,7 @@ pub unsafe fn send(role: Role, fd: c_int, parts: &[libc::iovec]) -> isize {
         let address = own_address(fd).map_err(|errno| VerbError::system("binding a netlink socket", errno))?;
         let answers = match role {
             Role::RdmaNetlink => boundary::netlink::answer(&request, address.nl_pid)?,
-            _ => Vec::new(),
+            _ => routing::answer(&request, address.nl_pid),
         };
         // The kernel makes a dump as it is read, whereas all of this one must fit at once.
         for buffer in [libc::SO_RCVBUF, libc::SO_SNDBUF] {

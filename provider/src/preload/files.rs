@@ -1,0 +1,144 @@
+//! The calls that ask about a path without opening it, and the working directory.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use libc::AT_FDCWD;
+
+use super::copy_out;
+use super::overlay::{self, Located, Owner};
+use crate::hooks::descriptor::DIRECTORIES;
+use crate::hooks::path::{self, locating, redirected};
+use crate::hooks::stat::follows;
+use crate::hooks::{bytes, fail, interpose, setting};
+
+const PATH_MAX: usize = libc::PATH_MAX as usize;
+
+/// Hands over `text` as `getcwd` and `realpath` do: in the caller's buffer, or else in one from `malloc`.
+///
+/// # Safety
+/// `buffer` is null or has `room` bytes.
+unsafe fn hand_over(text: &[u8], buffer: *mut c_char, room: usize) -> *mut c_char {
+    // SAFETY: the caller's promise, or a new allocation of the size given.
+    unsafe {
+        if !buffer.is_null() {
+            return copy_out(text, buffer, room, libc::ERANGE);
+        }
+        let room = room.max(text.len() + 1);
+        let buffer = libc::malloc(room).cast::<c_char>();
+        if buffer.is_null() { buffer } else { copy_out(text, buffer, room, libc::ERANGE) }
+    }
+}
+
+/// # Safety
+/// The arguments are those of a call to `realpath`.
+unsafe fn canonical(
+    path: *const c_char,
+    buffer: *mut c_char,
+    next: impl FnOnce(*const c_char) -> *mut c_char,
+) -> *mut c_char {
+    let resolve = |located: Option<&Located>| match located {
+        Some(located) if located.owner() != Owner::Host => {
+            let visible = located.visible();
+            // SAFETY: a buffer for `realpath` has this size.
+            unsafe { hand_over(visible.strip_suffix(b"/").unwrap_or(visible), buffer, PATH_MAX) }
+        }
+        _ => next(located.map_or(path, Located::real)),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { locating(AT_FDCWD, path, true, resolve) }
+}
+
+/// # Safety
+/// The arguments are those of a call to `readlinkat`.
+unsafe fn link_target(
+    at: c_int,
+    path: *const c_char,
+    buffer: *mut u8,
+    next: impl FnOnce(*const c_char) -> isize,
+) -> isize {
+    let read = |located: Option<&Located>| match located {
+        Some(located) if located.is_special() => fail(libc::EINVAL),
+        _ => next(located.map_or(path, Located::real)),
+    };
+    // SAFETY: the caller's promise, and the call has filled `length` bytes of the buffer.
+    unsafe {
+        let length = locating(at, path, false, read);
+        if length <= 0 || !setting::preloading() || !bytes(path).starts_with(b"/proc/") {
+            return length;
+        }
+        // The links for the working directory and for open files would give the node's directory away.
+        let visible = overlay::visible(std::slice::from_raw_parts(buffer, length as usize)).len();
+        buffer.copy_from(buffer.add(length as usize - visible), visible);
+        visible as isize
+    }
+}
+
+/// # Safety
+/// The arguments are those of a call to `getcwd`.
+#[inline]
+unsafe fn working_directory(buffer: *mut c_char, room: usize, next: impl FnOnce() -> *mut c_char) -> *mut c_char {
+    if !setting::preloading() || DIRECTORIES.is_ordinary(AT_FDCWD) {
+        return next();
+    }
+    match path::directory(AT_FDCWD) {
+        Some(real) if overlay::visible(real.as_bytes()).len() < real.as_bytes().len() => {
+            // SAFETY: the caller's promise.
+            unsafe { hand_over(overlay::visible(real.as_bytes()), buffer, room) }
+        }
+        _ => next(),
+    }
+}
+
+/// Takes note of a change of the working directory.
+fn moved(result: c_int) -> c_int {
+    if result == 0 && setting::in_fabric() {
+        path::directory(AT_FDCWD);
+    }
+    result
+}
+
+interpose! {
+    fn access, eaccess, euidaccess(path: *const c_char, mode: c_int) -> c_int =
+        |next| redirected(AT_FDCWD, path, true, |path| next(path, mode));
+    fn faccessat(at: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int =
+        |next| redirected(at, path, follows(flags), |path| next(at, path, mode, flags));
+    fn statfs, statfs64, statvfs, statvfs64(path: *const c_char, status: *mut c_void) -> c_int =
+        |next| redirected(AT_FDCWD, path, true, |path| next(path, status));
+    fn pathconf(path: *const c_char, name: c_int) -> i64 =
+        |next| redirected(AT_FDCWD, path, true, |path| next(path, name));
+    fn inotify_add_watch(fd: c_int, path: *const c_char, mask: u32) -> c_int =
+        |next| redirected(AT_FDCWD, path, mask & libc::IN_DONT_FOLLOW == 0, |path| next(fd, path, mask));
+    fn getxattr(path: *const c_char, name: *const c_char, value: *mut c_void, room: usize) -> isize =
+        |next| redirected(AT_FDCWD, path, true, |path| next(path, name, value, room));
+    fn lgetxattr(path: *const c_char, name: *const c_char, value: *mut c_void, room: usize) -> isize =
+        |next| redirected(AT_FDCWD, path, false, |path| next(path, name, value, room));
+    fn listxattr(path: *const c_char, list: *mut c_char, room: usize) -> isize =
+        |next| redirected(AT_FDCWD, path, true, |path| next(path, list, room));
+    fn llistxattr(path: *const c_char, list: *mut c_char, room: usize) -> isize =
+        |next| redirected(AT_FDCWD, path, false, |path| next(path, list, room));
+
+    fn readlink(path: *const c_char, buffer: *mut u8, room: usize) -> isize =
+        |next| link_target(AT_FDCWD, path, buffer, |path| next(path, buffer, room));
+    fn __readlink_chk(path: *const c_char, buffer: *mut u8, room: usize, size: usize) -> isize =
+        |next| link_target(AT_FDCWD, path, buffer, |path| next(path, buffer, room, size));
+    fn readlinkat(at: c_int, path: *const c_char, buffer: *mut u8, room: usize) -> isize =
+        |next| link_target(at, path, buffer, |path| next(at, path, buffer, room));
+    fn __readlinkat_chk(at: c_int, path: *const c_char, buffer: *mut u8, room: usize, size: usize) -> isize =
+        |next| link_target(at, path, buffer, |path| next(at, path, buffer, room, size));
+    fn realpath(path: *const c_char, buffer: *mut c_char) -> *mut c_char =
+        |next| canonical(path, buffer, |path| next(path, buffer));
+    fn __realpath_chk(path: *const c_char, buffer: *mut c_char, size: usize) -> *mut c_char = |next| {
+        // glibc reports a buffer that is too small.
+        if size < PATH_MAX { next(path, buffer, size) } else { canonical(path, buffer, |path| next(path, buffer, size)) }
+    };
+    fn canonicalize_file_name(path: *const c_char) -> *mut c_char =
+        |next| canonical(path, std::ptr::null_mut(), |path| next(path));
+
+    fn chdir(path: *const c_char) -> c_int = |next| moved(redirected(AT_FDCWD, path, true, |path| next(path)));
+    fn fchdir(fd: c_int) -> c_int = |next| moved(next(fd));
+    fn getcwd(buffer: *mut c_char, room: usize) -> *mut c_char =
+        |next| working_directory(buffer, room, || next(buffer, room));
+    fn __getcwd_chk(buffer: *mut c_char, room: usize, size: usize) -> *mut c_char =
+        |next| working_directory(buffer, room.min(size), || next(buffer, room, size));
+    fn get_current_dir_name() -> *mut c_char = |next| working_directory(std::ptr::null_mut(), 0, || next());
+}

@@ -1,0 +1,121 @@
+//! Who the node is: its host name, and the files in `/etc` and `/proc` that differ between hosts.
+
+use std::ffi::{c_char, c_int};
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::net::IpAddr;
+use std::os::fd::IntoRawFd;
+
+use fabric::VerbError;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::endpoint::is_link_local;
+use super::netdev::{self, Interface};
+use super::{fill, is_active, table};
+use crate::hooks::path::PathBuffer;
+use crate::hooks::{fail, interpose, serve, setting};
+
+/// Opens the node's own version of a file, if it has one. The result is that of `open`.
+#[inline]
+pub fn open(path: &[u8], flags: c_int) -> Option<c_int> {
+    if !setting::preloading() || flags & (libc::O_ACCMODE | libc::O_PATH | libc::O_DIRECTORY) != libc::O_RDONLY {
+        return None;
+    }
+    match path {
+        // UCX and NCCL take two processes with one boot id to share memory.
+        b"/proc/sys/kernel/random/boot_id" => written(PathBuffer::in_node, b"/boot_id", flags),
+        b"/proc/sys/kernel/hostname" | b"/etc/hostname" => written(PathBuffer::in_node, b"/hostname", flags),
+        b"/etc/hosts" => written(PathBuffer::in_fabric, b"/hosts", flags),
+        _ => match path.strip_prefix(b"/proc/net/").or(path.strip_prefix(b"/proc/self/net/"))? {
+            b"dev" => generated(traffic, flags),
+            b"route" => generated(routes, flags),
+            b"if_inet6" => generated(ipv6_addresses, flags),
+            _ => None,
+        },
+    }
+}
+
+/// Opens a file that the harness has written.
+#[inline(never)]
+fn written(place: fn(&[u8]) -> Result<PathBuffer, c_int>, name: &[u8], flags: c_int) -> Option<c_int> {
+    let path = place(name).ok().filter(PathBuffer::exists)?;
+    // SAFETY: the path is a C string.
+    Some(unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags & !libc::O_CREAT) } as c_int)
+}
+
+#[inline(never)]
+fn generated(content: fn(&[Interface]) -> String, flags: c_int) -> Option<c_int> {
+    let interfaces = netdev::interfaces()?;
+    let create = || {
+        let close_on_exec = if flags & libc::O_CLOEXEC == 0 { MFdFlags::empty() } else { MFdFlags::MFD_CLOEXEC };
+        let mut file = File::from(memfd_create(c"fakeverbs-proc", close_on_exec)?);
+        file.write_all(content(&interfaces).as_bytes())?;
+        file.rewind()?;
+        Ok::<_, std::io::Error>(file.into_raw_fd())
+    };
+    Some(serve(|| create().map_err(|error| VerbError::system("making a file of /proc/net", error))).unwrap_or(-1))
+}
+
+/// Loopback carries the traffic, so the interfaces count none.
+fn traffic(interfaces: &[Interface]) -> String {
+    let heading = "Inter-|   Receive                                                |  Transmit\n face |bytes    \
+        packets errs drop fifo frame compressed multicast|bytes    packets errs drop fifo colls carrier compressed\n";
+    interfaces.iter().fold(heading.to_owned(), |text, it| format!("{text}{:>6}:{}\n", it.name, " 0".repeat(16)))
+}
+
+fn routes(interfaces: &[Interface]) -> String {
+    let word = |ip| if let IpAddr::V4(ip) = ip { u32::from_ne_bytes(ip.octets()) } else { 0 };
+    let mut text = "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT\n".to_owned();
+    for interface in interfaces.iter().filter(|interface| !interface.is_loopback()) {
+        for assigned in interface.ipv4_addresses() {
+            let (network, mask) = (word(netdev::network(assigned)), word(netdev::netmask(assigned)));
+            text += &format!("{}\t{network:08X}\t00000000\t0001\t0\t0\t0\t{mask:08X}\t0\t0\t0\n", interface.name);
+        }
+    }
+    text
+}
+
+fn ipv6_addresses(interfaces: &[Interface]) -> String {
+    let mut text = String::new();
+    for Interface { name, index, addresses, .. } in interfaces {
+        for assigned in addresses {
+            let IpAddr::V6(ip) = assigned.address else { continue };
+            let scope = 0x10 * u8::from(ip.is_loopback()) + 0x20 * u8::from(is_link_local(assigned.address));
+            text +=
+                &format!("{:032x} {index:02x} {:02x} {scope:02x} 80 {name:>8}\n", ip.to_bits(), assigned.prefix_len);
+        }
+    }
+    text
+}
+
+/// # Safety
+/// The arguments are those of a call to `gethostname`.
+unsafe fn host_name(buffer: *mut c_char, room: usize) -> c_int {
+    for (position, byte) in setting::NODE.bytes().chain([0]).take(room).enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { buffer.add(position).write(byte as c_char) };
+    }
+    if setting::NODE.bytes().count() < room { 0 } else { fail(libc::ENAMETOOLONG) }
+}
+
+interpose! {
+    fn uname(system: *mut libc::utsname) -> c_int = |next| {
+        let result = next(system);
+        if result == 0 && is_active() {
+            fill(&mut (*system).nodename, setting::NODE.bytes());
+        }
+        result
+    };
+    fn gethostname(buffer: *mut c_char, room: usize) -> c_int =
+        |next| if is_active() { host_name(buffer, room) } else { next(buffer, room) };
+    fn __gethostname_chk(buffer: *mut c_char, room: usize, size: usize) -> c_int =
+        |next| if room <= size && is_active() { host_name(buffer, room) } else { next(buffer, room, size) };
+    fn gethostid() -> i64 = |next| {
+        let address = table::known().and_then(|known| known.own.entries().find(|entry| !entry.is_wildcard()));
+        match address.map(|entry| entry.address()) {
+            // glibc's own recipe, where /etc/hostid is missing.
+            Some(IpAddr::V4(ip)) => i32::from_ne_bytes(ip.octets()).rotate_left(16).into(),
+            _ => next(),
+        }
+    };
+}
