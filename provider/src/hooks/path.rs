@@ -8,7 +8,7 @@ use super::{Outcome, bytes, fail, keeping_errno, setting};
 use crate::preload::overlay::{self, Located};
 
 /// Small enough for a signal handler's stack.
-const ROOM: usize = 2048;
+pub const ROOM: usize = 2048;
 
 /// A C string on the stack.
 pub struct PathBuffer {

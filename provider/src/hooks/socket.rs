@@ -200,7 +200,7 @@ interpose! {
         }
     };
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize = |next| {
-        let Some(header) = setting::in_fabric().then(|| message.as_ref()).flatten() else {
+        let Some(header) = message.as_ref().filter(|_| setting::in_fabric()) else {
             return next(fd, message, flags);
         };
         if let Some(role) = netlink_role(fd).filter(|_| !header.msg_iov.is_null()) {

@@ -53,24 +53,32 @@ unsafe fn canonical(
 unsafe fn link_target(
     at: c_int,
     path: *const c_char,
-    buffer: *mut u8,
+    (buffer, room): (*mut u8, usize),
     next: impl FnOnce(*const c_char) -> isize,
 ) -> isize {
     let read = |located: Option<&Located>| match located {
         Some(located) if located.is_special() => fail(libc::EINVAL),
         _ => next(located.map_or(path, Located::real)),
     };
-    // SAFETY: the caller's promise, and the call has filled `length` bytes of the buffer.
+    // SAFETY: the caller's promise.
     unsafe {
         let length = locating(at, path, false, read);
-        if length <= 0 || !setting::preloading() || !bytes(path).starts_with(b"/proc/") {
-            return length;
-        }
-        // The links for the working directory and for open files would give the node's directory away.
-        let visible = overlay::visible(std::slice::from_raw_parts(buffer, length as usize)).len();
-        buffer.copy_from(buffer.add(length as usize - visible), visible);
-        visible as isize
+        let is_magic = length > 0 && setting::preloading() && bytes(path).starts_with(b"/proc/");
+        is_magic.then(|| visible_target(path, std::slice::from_raw_parts_mut(buffer, room))).flatten().unwrap_or(length)
     }
+}
+
+/// Reads a link of `/proc` again if it leads into a node's tree, as that for the working directory may.
+///
+/// # Safety
+/// `path` is a C string.
+#[inline(never)]
+unsafe fn visible_target(path: *const c_char, buffer: &mut [u8]) -> Option<isize> {
+    let mut room = [0; path::ROOM];
+    // SAFETY: the caller's promise.
+    let real = unsafe { path::read_link(path, &mut room) }.ok()?;
+    let visible = Some(overlay::visible(real)).filter(|visible| visible.len() < real.len())?;
+    Some(buffer.iter_mut().zip(visible).map(|(slot, byte)| *slot = *byte).count() as isize)
 }
 
 /// # Safety
@@ -118,13 +126,13 @@ interpose! {
         |next| redirected(AT_FDCWD, path, false, |path| next(path, list, room));
 
     fn readlink(path: *const c_char, buffer: *mut u8, room: usize) -> isize =
-        |next| link_target(AT_FDCWD, path, buffer, |path| next(path, buffer, room));
+        |next| link_target(AT_FDCWD, path, (buffer, room), |path| next(path, buffer, room));
     fn __readlink_chk(path: *const c_char, buffer: *mut u8, room: usize, size: usize) -> isize =
-        |next| link_target(AT_FDCWD, path, buffer, |path| next(path, buffer, room, size));
+        |next| link_target(AT_FDCWD, path, (buffer, room), |path| next(path, buffer, room, size));
     fn readlinkat(at: c_int, path: *const c_char, buffer: *mut u8, room: usize) -> isize =
-        |next| link_target(at, path, buffer, |path| next(at, path, buffer, room));
+        |next| link_target(at, path, (buffer, room), |path| next(at, path, buffer, room));
     fn __readlinkat_chk(at: c_int, path: *const c_char, buffer: *mut u8, room: usize, size: usize) -> isize =
-        |next| link_target(at, path, buffer, |path| next(at, path, buffer, room, size));
+        |next| link_target(at, path, (buffer, room), |path| next(at, path, buffer, room, size));
     fn realpath(path: *const c_char, buffer: *mut c_char) -> *mut c_char =
         |next| canonical(path, buffer, |path| next(path, buffer));
     fn __realpath_chk(path: *const c_char, buffer: *mut c_char, size: usize) -> *mut c_char = |next| {
