@@ -83,7 +83,7 @@ impl Environment {
 }
 
 /// The user's entries, then `library` in place of any other build of it. Sanitizer runtimes must stay first.
-fn preload_list(current: &OsStr, library: &Path) -> OsString {
+pub fn preload_list(current: &OsStr, library: &Path) -> OsString {
     let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
     let entries = current.as_bytes().split(|byte| b": ".contains(byte));
     let mut entries: Vec<_> = entries.filter(|entry| !entry.is_empty() && !is_ours(entry)).collect();

@@ -161,7 +161,7 @@ fn install(descriptors: &[(RawFd, OwnedFd)]) -> nix::Result<()> {
 }
 
 /// Replaces this process. If it can't, says why and gives the status that a shell would.
-pub(super) fn replace_process(command: &mut Command) -> ExitStatus {
+pub fn replace_process(command: &mut Command) -> ExitStatus {
     let error = command.exec();
     let program = Path::new(command.get_program());
     // The search reports EACCES when any directory of PATH is closed to the user, even if none has the program.

@@ -35,9 +35,6 @@ pub struct Site {
 impl Site {
     /// Writes the files that all nodes share.
     pub(super) fn create(directory: &Path, plan: &super::Plan, isolation: Isolation) -> Result<Self> {
-        if plan.library.as_os_str().as_encoded_bytes().iter().any(|byte| b": ".contains(byte)) {
-            return Err(Error(format!("LD_PRELOAD can't name {}: it has a space or a colon", plan.library.display())));
-        }
         let settings = Settings { isolation, library: plan.library.clone() };
         let write = || {
             fs::write(directory.join(SETTINGS_NAME), serde_json::to_vec(&settings)?)?;
