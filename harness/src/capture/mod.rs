@@ -8,6 +8,8 @@ pub mod host;
 pub(crate) mod live;
 mod models;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -3,6 +3,8 @@
 mod net;
 mod pci;
 mod rdma;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use std::io;
