@@ -85,12 +85,17 @@ unsafe fn command(role: Role, fd: c_int, buffer: *const c_void, length: usize) -
     }
 }
 
-/// Turns the end of a context's event file into the event that reports a dead device.
+/// Reads through `read`, and turns the end of a context's event file into the event that reports a dead device.
 ///
 /// # Safety
-/// The arguments are those of a call to `read` that returned `result`.
+/// The arguments are those of a call to `read`.
 #[inline]
-unsafe fn after_read(fd: c_int, buffer: *mut c_void, length: usize, result: isize) -> isize {
+unsafe fn reading(fd: c_int, buffer: *mut c_void, length: usize, read: impl FnOnce() -> isize) -> isize {
+    // The device files have no `read`, whereas their sockets would wait for ever.
+    if Role::of(fd).is_some_and(Role::is_device) {
+        return fail(libc::EINVAL);
+    }
+    let result = read();
     if result != 0 || length != size_of::<sys::ib_uverbs_async_event_desc>() || buffer.is_null() {
         return result;
     }
@@ -108,9 +113,9 @@ interpose! {
         None => next(fd, buffer, length),
     };
     fn read(fd: c_int, buffer: *mut c_void, length: usize) -> isize =
-        |next| after_read(fd, buffer, length, next(fd, buffer, length));
+        |next| reading(fd, buffer, length, || next(fd, buffer, length));
     fn __read_chk(fd: c_int, buffer: *mut c_void, length: usize, room: usize) -> isize =
-        |next| after_read(fd, buffer, length, next(fd, buffer, length, room));
+        |next| reading(fd, buffer, length, || next(fd, buffer, length, room));
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |next| {
         let is_rdma = (request >> 8) & 0xff == RDMA_IOCTL_TYPE && setting::in_fabric();
         if is_rdma && Role::ask_kernel(fd) == Some(Role::Uverbs) {
