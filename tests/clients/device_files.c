@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <rdma/rdma_user_cm.h>
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

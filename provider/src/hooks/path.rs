@@ -121,10 +121,15 @@ pub fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
-/// Whether the first name in a path is that of a tree in which a node has files.
+/// Whether a path, taken from the root, starts where a node has files: in sysfs, `/dev` itself or `/dev/infiniband`.
 #[inline]
 pub fn starts_in_tree(path: &[u8]) -> bool {
-    matches!(components(path).find(|name| *name != b".."), Some(b"sys" | b"dev"))
+    let mut names = components(path).skip_while(|name| *name == b"..");
+    match names.next() {
+        Some(b"sys") => true,
+        Some(b"dev") => matches!(names.next(), None | Some(b"infiniband" | b"..")),
+        _ => false,
+    }
 }
 
 /// Whether a path may lead to a file of the node's.

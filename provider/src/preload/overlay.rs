@@ -73,18 +73,20 @@ pub fn locate(at: c_int, path: &[u8], follow: bool) -> Result<Option<Located>, c
     if !path.starts_with(b"/") {
         let Some(base) = path::directory(at) else { return Ok(None) };
         let base = visible(base.as_bytes());
-        if !starts_in_tree(base) && (base != b"/" || !starts_in_tree(path)) {
+        let reaches_root = components(path).take_while(|name| *name == b"..").count() >= components(base).count();
+        if starts_in_tree(base) {
+            located.walk(base, true)?;
+        } else if !(reaches_root && starts_in_tree(path)) {
             return Ok(None);
         }
-        located.walk(base, true)?;
     }
     let wants_directory = path.ends_with(b"/") || path.ends_with(b"/.");
     located.walk(path, follow || wants_directory)?;
-    if wants_directory && located.is_special() {
-        return Err(libc::ENOTDIR);
-    }
     if located.visible().is_empty() || (wants_directory && located.owner() != Owner::Both) {
         located.path.push(b"/")?;
+    }
+    if wants_directory && located.owner() == Owner::Node && !located.path.exists() {
+        return Err(libc::ENOTDIR);
     }
     Ok(Some(located))
 }
