@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use support::{Fabric, Isolation, conda};
 
-const OPENIB: &str = "mpirun.openmpi --host node1,node2 --mca pml ob1 --mca btl self,openib --mca btl_openib_allow_ib 1 ./app";
+const OPENIB: &str =
+    "mpirun.openmpi --host node1,node2 --mca pml ob1 --mca btl self,openib --mca btl_openib_allow_ib 1 ./app";
 const UCX: &str = "mpirun.openmpi --host node1,node2 --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_v,self ./app";
-const OFI: &str = "mpirun.openmpi --host node1,node2 --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm' ./app";
+const OFI: &str =
+    "mpirun.openmpi --host node1,node2 --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm' ./app";
 const MPICH: &str = "UCX_TLS=rc_v,self mpiexec.mpich -hosts node1,node2 -n 2 ./app";
 
 /// Less than each node sends and receives in the 1 MiB round alone.
@@ -23,7 +25,13 @@ fn with_open_mpi_4(fabric: Fabric) -> Fabric {
 fn with_open_mpi_5(fabric: Fabric) -> Fabric {
     // Its mpicc wants conda's own compiler.
     let prefix = conda("newest").display().to_string();
-    let options = ["-O2".into(), format!("-I{prefix}/include"), format!("-L{prefix}/lib"), format!("-Wl,-rpath,{prefix}/lib"), "-lmpi".into()];
+    let options = [
+        "-O2".into(),
+        format!("-I{prefix}/include"),
+        format!("-L{prefix}/lib"),
+        format!("-Wl,-rpath,{prefix}/lib"),
+        "-lmpi".into(),
+    ];
     fabric.conda("newest").client_with("mpi_collectives", "cc", &options.each_ref().map(String::as_str))
 }
 
@@ -35,7 +43,9 @@ fn with_mpich(fabric: Fabric) -> Fabric {
 #[track_caller]
 fn check(fabric: Fabric, line: &str, ranks: usize, nodes: usize) {
     let outcome = fabric.deadline(Duration::from_secs(120)).script(&format!("ln -s bin/mpi_collectives app\n{line}"));
-    outcome.assert_success().assert_printed(&format!("up to 1048576 bytes are correct on {ranks} ranks on {nodes} hosts"));
+    outcome
+        .assert_success()
+        .assert_printed(&format!("up to 1048576 bytes are correct on {ranks} ranks on {nodes} hosts"));
     for node in 1..=nodes {
         outcome.assert_bytes_crossed(&format!("node{node}"), &format!("node{}", node % nodes + 1), BYTES);
     }

@@ -69,7 +69,7 @@ impl Cluster {
     ///
     /// # Safety
     /// The process must have no other thread, because it forks.
-    pub unsafe fn start(plan: Plan, isolation: Option<Isolation>, first: NodeId) -> Result<Self> {
+    pub unsafe fn start(mut plan: Plan, isolation: Option<Isolation>, first: NodeId) -> Result<Self> {
         let Some(isolation) = isolation else {
             // SAFETY: the caller's promise holds for the second try too: a failed start has joined its threads.
             let try_with = |plan, isolation| unsafe { Self::start(plan, Some(isolation), first) };
@@ -77,16 +77,17 @@ impl Cluster {
         };
         launch::hold_signals();
         let mut cluster = Self::lay_out(&plan, isolation)?;
+        let advise = |error| match isolation {
+            Isolation::Mount => Error(format!("{error}; `--isolation preload` needs no namespaces")),
+            Isolation::Preload => error,
+        };
         // SAFETY: the caller's promise.
-        let keeper = Arc::new(unsafe { Keeper::start(&cluster.site, &plan.topology) }?);
+        let keeper = Arc::new(unsafe { Keeper::start(&cluster.site, &mut plan.topology) }.map_err(advise)?);
         cluster.custody = Custody::Keeper(keeper.clone());
         let name = plan.topology.node(first).name.clone();
         cluster.supervise(plan, relay_to(keeper.clone()))?;
         cluster.site.environment(&name)?;
-        keeper.order(&Order::Boot(first)).map_err(|error| match isolation {
-            Isolation::Mount => Error(format!("{error}; `--isolation preload` needs no namespaces")),
-            Isolation::Preload => error,
-        })?;
+        keeper.order(&Order::Boot(first)).map_err(advise)?;
         Ok(cluster)
     }
 

@@ -17,12 +17,13 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork, getpgid, getsid, setpgid, setsid};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, Error, Result};
 use super::launch::{self, Call, Invocation, Started};
-use super::namespaces::Namespaces;
-use super::{Isolation, Site, processes, rendezvous};
+use super::namespaces::{self, Namespaces};
+use super::{Isolation, Site, network, processes, rendezvous};
 
 /// From the process that started the fabric. Each is answered with `Result<()>`.
 #[derive(Serialize, Deserialize)]
@@ -46,11 +47,11 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    /// Forks the keeper.
+    /// Forks the keeper. The netdevs of `topology` get the indexes that they will have in the kernel.
     ///
     /// # Safety
     /// The process must have no other thread.
-    pub unsafe fn start(site: &Site, topology: &Topology) -> Result<Self> {
+    pub unsafe fn start(site: &Site, topology: &mut Topology) -> Result<Self> {
         let listener = rendezvous::listen(site.directory(), launch::SOCKET_NAME).trying_to("listen for commands")?;
         let (ours, theirs) = rendezvous::pair().trying_to("make a socket")?;
         // Should the keeper be killed, its orphans come here.
@@ -59,15 +60,22 @@ impl Keeper {
         let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
         // SAFETY: the caller vouches that there is one thread, so the child may do anything.
         match unsafe { fork() }.trying_to("start a process")? {
-            ForkResult::Parent { child } => Ok(Self { pid: child, leash: Mutex::new(ours) }),
+            ForkResult::Parent { child } => {
+                drop(theirs);
+                let keeper = Self { pid: child, leash: Mutex::new(ours) };
+                // The keeper's first word: how many indexes are taken, or why it can't work and is leaving.
+                let taken = keeper.exchange(None).inspect_err(|_| keeper.reap())?;
+                network::make_room(topology, taken);
+                Ok(keeper)
+            }
             ForkResult::Child => {
                 drop(ours);
-                let stopped = catch_unwind(AssertUnwindSafe(|| serve(site, topology, &listener, &theirs)));
+                let parent_lives = catch_unwind(AssertUnwindSafe(|| serve(site, topology, &listener, &theirs)));
                 processes::end_descendants();
                 if site.isolation() == Isolation::Preload {
                     processes::end_those(|pid| processes::is_member(pid, site.directory(), None));
                 }
-                if stopped.unwrap_or(false) {
+                if parent_lives.unwrap_or(false) {
                     let _ = wire::send(theirs.as_fd(), &Result::Ok(()), &[]);
                 } else {
                     let _ = std::fs::remove_dir_all(site.directory());
@@ -79,8 +87,13 @@ impl Keeper {
 
     /// Returns when the order is carried out.
     pub fn order(&self, order: &Order) -> Result<()> {
+        self.exchange(Some(order))
+    }
+
+    fn exchange<T: DeserializeOwned>(&self, order: Option<&Order>) -> Result<T> {
         let leash = self.leash.lock().unwrap_or_else(PoisonError::into_inner);
-        let answer = wire::send(leash.as_fd(), order, &[]).and_then(|()| rendezvous::receive(&leash));
+        let sent = order.map_or(Ok(()), |order| wire::send(leash.as_fd(), order, &[]));
+        let answer = sent.and_then(|()| rendezvous::receive(&leash));
         answer.map_err(|_| Error("the process that keeps the fabric's nodes is gone".into()))?
     }
 
@@ -112,16 +125,20 @@ struct Server<'a> {
     namespaces: Option<Namespaces<'a>>,
 }
 
-/// Returns true on [`Order::Stop`], and false if the parent died.
-fn serve(site: &Site, topology: &Topology, listener: &OwnedFd, leash: &OwnedFd) -> bool {
-    let set_up = detach().and_then(|exits| {
-        let namespaces = (site.isolation() == Isolation::Mount).then(|| Namespaces::new(site, topology)).transpose()?;
-        Ok((exits, Server { site, topology, namespaces }))
+/// Returns whether the parent is still there.
+fn serve(site: &Site, topology: &mut Topology, listener: &OwnedFd, leash: &OwnedFd) -> bool {
+    let set_up = detach().and_then(move |exits| {
+        if site.isolation() == Isolation::Preload {
+            return Ok((exits, 0, Server { site, topology, namespaces: None }));
+        }
+        namespaces::leave_host()?;
+        let taken = network::taken_indexes()?;
+        network::make_room(topology, taken);
+        let topology = &*topology;
+        Ok((exits, taken, Server { site, topology, namespaces: Some(Namespaces::new(site, topology)?) }))
     });
-    let (exits, mut server) = match set_up {
-        Ok(parts) => parts,
-        Err(error) => return refuse_until_stopped(leash, &error),
-    };
+    let greeted = wire::send(leash.as_fd(), &set_up.as_ref().map(|(_, taken, _)| taken), &[]).is_ok();
+    let Ok((exits, _, mut server)) = set_up else { return greeted };
     let mut callers: Vec<Caller> = Vec::new();
     let stopped = loop {
         let fixed = [leash.as_fd(), listener.as_fd(), exits.as_fd()];
@@ -170,16 +187,6 @@ fn detach() -> Result<SignalFd> {
     }
     SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
         .trying_to("watch for exits")
-}
-
-fn refuse_until_stopped(leash: &OwnedFd, error: &Error) -> bool {
-    while let Ok(order) = rendezvous::receive(leash) {
-        if matches!(order, Order::Stop) {
-            return true;
-        }
-        let _ = wire::send(leash.as_fd(), &Result::<()>::Err(error.clone()), &[]);
-    }
-    false
 }
 
 fn report_exits(callers: &mut [Caller]) {

@@ -28,18 +28,8 @@ pub(super) struct Namespaces<'a> {
 }
 
 impl<'a> Namespaces<'a> {
-    /// Moves this process into the fabric's user namespace and onto its switch.
+    /// Follows [`leave_host`].
     pub fn new(site: &'a Site, topology: &'a Topology) -> Result<Self> {
-        let (uid, gid) = (geteuid(), getegid());
-        // In a user namespace, root would lose its access to other users' files.
-        if !uid.is_root() || unshare(CloneFlags::CLONE_NEWNET).is_err() {
-            unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET).trying_to("make a user namespace")?;
-            // The user keeps their uid: Open MPI, for one, refuses to run as root.
-            fs::write("/proc/self/setgroups", "deny")
-                .and_then(|()| fs::write("/proc/self/uid_map", format!("{uid} {uid} 1")))
-                .and_then(|()| fs::write("/proc/self/gid_map", format!("{gid} {gid} 1")))
-                .trying_to("map the user into a user namespace")?;
-        }
         Ok(Self { site, topology, hosts: HashMap::new(), network: Network::new(topology)? })
     }
 
@@ -76,6 +66,21 @@ impl<'a> Namespaces<'a> {
                 || processes::is_member(pid, self.site.directory(), Some(name))
         });
     }
+}
+
+/// Moves this process into the fabric's user namespace, and into the network namespace of its switch.
+pub(super) fn leave_host() -> Result<()> {
+    let (uid, gid) = (geteuid(), getegid());
+    // In a user namespace, root would lose its access to other users' files.
+    if !uid.is_root() || unshare(CloneFlags::CLONE_NEWNET).is_err() {
+        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET).trying_to("make a user namespace")?;
+        // The user keeps their uid: Open MPI, for one, refuses to run as root.
+        fs::write("/proc/self/setgroups", "deny")
+            .and_then(|()| fs::write("/proc/self/uid_map", format!("{uid} {uid} 1")))
+            .and_then(|()| fs::write("/proc/self/gid_map", format!("{gid} {gid} 1")))
+            .trying_to("map the user into a user namespace")?;
+    }
+    Ok(())
 }
 
 /// Runs `action` in new namespaces, on a thread of its own, so that the process stays where it is.

@@ -25,8 +25,7 @@ type Segment<'a> = Option<&'a str>;
 
 /// One netdev, and its connection to the switch.
 struct Cable<'a> {
-    /// As the kernel has it.
-    netdev: Netdev,
+    netdev: &'a Netdev,
     segment: Segment<'a>,
     /// The index of the bridge's port.
     port: u32,
@@ -78,12 +77,11 @@ impl<'a> Network<'a> {
             return Ok(());
         }
         let node = self.topology.node(id);
-        let (mut stack, taken) = inside_new(CloneFlags::CLONE_NEWNET, new_stack)?;
+        let mut stack = inside_new(CloneFlags::CLONE_NEWNET, new_stack)?;
         for (netdev, segment) in netdevs(node) {
-            let netdev = Netdev { ifindex: netdev.ifindex + taken, ..netdev.clone() };
             let purpose = format!("make the netdev {} of {}", netdev.name, node.name);
             let carrier = !self.without_carrier.contains(&(id, netdev.name.clone()));
-            let port = self.connect(&stack, &netdev, segment, carrier).trying_to(purpose)?;
+            let port = self.connect(&stack, netdev, segment, carrier).trying_to(purpose)?;
             stack.cables.push(Cable { netdev, segment, port });
         }
         self.stacks.insert(id, stack);
@@ -96,7 +94,7 @@ impl<'a> Network<'a> {
         _ = if up { self.without_carrier.remove(&key) } else { self.without_carrier.insert(key) };
         let Some(stack) = self.stacks.get(&node) else { return Ok(()) };
         let Some(cable) = stack.cables.iter().find(|cable| cable.netdev.name == netdev) else { return Ok(()) };
-        self.power(stack, &cable.netdev, cable.port, up).trying_to(format_args!("change the carrier of {netdev}"))
+        self.power(stack, cable.netdev, cable.port, up).trying_to(format_args!("change the carrier of {netdev}"))
     }
 
     /// For each node that is plugged in, a descriptor that is readable when [`Self::answer_queries`] has work.
@@ -155,8 +153,24 @@ fn netdevs(node: &Node) -> Vec<(&Netdev, Segment<'_>)> {
     all
 }
 
-/// This thread's fresh stack, and how many indexes after loopback's are taken: tunnel modules put a netdev in each.
-fn new_stack<'a>() -> Result<(Stack<'a>, u32)> {
+/// How many indexes after loopback's a new namespace has used, as this thread's: tunnel modules put a netdev in each.
+pub(super) fn taken_indexes() -> Result<u32> {
+    let highest = if_nameindex().trying_to("list netdevs")?.iter().map(|netdev| netdev.index()).max();
+    Ok(highest.map_or(0, |highest| highest - LOOPBACK_INDEX))
+}
+
+/// Moves every netdev past the indexes that are taken.
+pub(super) fn make_room(topology: &mut Topology, taken: u32) {
+    for node in &mut topology.nodes {
+        let ports = node.devices.iter_mut().flat_map(|device| &mut device.ports);
+        for netdev in ports.filter_map(|port| port.netdev.as_mut()).chain([&mut node.management]) {
+            netdev.ifindex += taken;
+        }
+    }
+}
+
+/// The stack of this thread's fresh namespace.
+fn new_stack<'a>() -> Result<Stack<'a>> {
     tune(&[
         // These are copied from the host. A node with two ports on one subnet needs them off.
         ("ipv4/conf/all/rp_filter", "0"),
@@ -167,10 +181,8 @@ fn new_stack<'a>() -> Result<(Stack<'a>, u32)> {
     tune(&[("ipv4/ping_group_range", &format!("{group} {group}"))]);
     let routing = Routing::open().trying_to("configure a node's network")?;
     routing.set_up(LOOPBACK_INDEX, true).trying_to("bring a node's loopback up")?;
-    let highest = if_nameindex().trying_to("list a node's netdevs")?.iter().map(|netdev| netdev.index()).max();
-    let taken = highest.map_or(0, |highest| highest - LOOPBACK_INDEX);
     let queries = NeighbourQueries::open().trying_to("listen to a node's network")?;
-    Ok((Stack { namespace: own("net")?, routing, queries, cables: Vec::new() }, taken))
+    Ok(Stack { namespace: own("net")?, routing, queries, cables: Vec::new() })
 }
 
 /// Sets network sysctls of this thread's namespace. Containers make them read-only, and the fabric works without.
