@@ -198,6 +198,24 @@ fn bad_input_is_refused_with_the_cause_before_anything_runs() {
 }
 
 #[test]
+fn a_fabric_out_of_descriptors_says_so() {
+    Fabric::new("ib-pair")
+        .outside(
+            r#"cat >job <<'END'
+            mkfifo started
+            for _ in {1..100}; do
+                { fakeverbs exec node2 -- sh -c 'echo yes; exec sleep 600' || echo no; } >started &
+                read -r answer <started; test $answer = yes || exit 0
+            done
+END
+            ulimit -n 64; fakeverbs run --isolation mount -- bash -e job; ls -A tmp"#,
+        )
+        .assert_success()
+        .assert_stdout("")
+        .assert_printed("open files");
+}
+
+#[test]
 fn auto_takes_mount_isolation_and_falls_back_where_namespaces_are_forbidden() {
     let script = "fakeverbs run -- fakeverbs status | grep isolation";
     Fabric::new("ib-pair").outside(script).assert_stdout("isolation: mount\n");

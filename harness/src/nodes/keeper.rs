@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 
 use fabric::control::wire;
 use fabric::topology::{NodeId, Topology};
+use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
@@ -116,6 +117,8 @@ struct Caller {
     descriptors: Vec<(RawFd, OwnedFd)>,
     directory: Option<OwnedFd>,
     command: Option<Pid>,
+    /// It has been told that its command won't start.
+    refused: bool,
 }
 
 struct Server<'a> {
@@ -140,6 +143,7 @@ fn serve(site: &Site, topology: &mut Topology, listener: &OwnedFd, leash: &Owned
     let greeted = wire::send(leash.as_fd(), &set_up.as_ref().map(|(_, taken, _)| taken), &[]).is_ok();
     let Ok((exits, _, mut server)) = set_up else { return greeted };
     let mut callers: Vec<Caller> = Vec::new();
+    let mut spare = listener.try_clone();
     let stopped = loop {
         let fixed = [leash.as_fd(), listener.as_fd(), exits.as_fd()];
         let connections = callers.iter().map(|caller| caller.connection.as_fd());
@@ -156,8 +160,17 @@ fn serve(site: &Site, topology: &mut Topology, listener: &OwnedFd, leash: &Owned
             while let Ok(Some(_)) = exits.read_signal() {}
             report_exits(&mut callers);
         }
-        if let Some(Ok(connection)) = called.then(|| rendezvous::accept(listener)) {
-            callers.push(Caller { connection, descriptors: Vec::new(), directory: None, command: None });
+        if called {
+            // Out of descriptors, the keeper still needs one to tell the caller so.
+            drop(spare);
+            callers.extend(rendezvous::accept(listener).map(|connection| Caller {
+                connection,
+                descriptors: Vec::new(),
+                directory: None,
+                command: None,
+                refused: false,
+            }));
+            spare = listener.try_clone();
         }
         if ordered {
             match rendezvous::receive(leash) {
@@ -223,6 +236,12 @@ impl Server<'_> {
     /// Serves one message. Returns false once the caller is gone; its command ends with it.
     fn answer(&mut self, caller: &mut Caller) -> bool {
         match wire::receive(caller.connection.as_fd()) {
+            Ok(_) if caller.refused => {}
+            Err(Errno::EMFILE) => {
+                caller.refused = true;
+                let error = Error("the fabric has run out of open files: raise `ulimit -Hn` and start it again".into());
+                let _ = wire::try_send(caller.connection.as_fd(), &Result::<Started>::Err(error), &[]);
+            }
             Ok((Call::Descriptor(number), mut attached)) => {
                 caller.descriptors.extend(attached.pop().map(|fd| (number, fd)))
             }

@@ -40,7 +40,7 @@ pub(super) enum Call {
     /// Answered with `Result<Started>`, and later with the command's wait status.
     Start {
         node: String,
-        invocation: Invocation,
+        invocation: Box<Invocation>,
     },
     Signal(i32),
 }
@@ -223,5 +223,5 @@ fn send(keeper: BorrowedFd<'_>, node: &str, invocation: Invocation) -> nix::Resu
     if let Ok(directory) = File::options().read(true).custom_flags(libc::O_PATH).open(".") {
         wire::send(keeper, &Call::Directory, &[directory.as_fd()])?;
     }
-    wire::send(keeper, &Call::Start { node: node.into(), invocation }, &[])
+    wire::send(keeper, &Call::Start { node: node.into(), invocation: invocation.into() }, &[])
 }
