@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -12,12 +12,13 @@ use std::process::{Command, ExitStatus};
 use std::{env, mem, ptr};
 
 use fabric::control::wire;
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Pid, dup2_raw, fchdir};
+use nix::unistd::{Pid, fchdir};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, Error, Result};
@@ -149,15 +150,24 @@ fn is_ignored(signal: i32) -> bool {
 /// Gives each descriptor its number.
 fn install(descriptors: &[(RawFd, OwnedFd)]) -> nix::Result<()> {
     // Out of the way first: one descriptor may sit on another's number.
-    let free = descriptors.iter().map(|(number, _)| number + 1).max().unwrap_or(0);
-    let mut moved = Vec::new();
+    let is_wanted = |fd: RawFd| descriptors.iter().any(|(number, _)| *number == fd);
+    let mut moves = Vec::new();
     for (number, source) in descriptors {
-        let copy = fcntl(source, FcntlArg::F_DUPFD_CLOEXEC(free))?;
-        // SAFETY: the descriptor is new, and nothing else knows it.
-        moved.push((*number, unsafe { OwnedFd::from_raw_fd(copy) }));
+        let mut place = source.as_raw_fd();
+        while is_wanted(place) {
+            place = fcntl(source, FcntlArg::F_DUPFD_CLOEXEC(0))?;
+        }
+        moves.push((place, *number));
     }
-    // SAFETY: the process is about to exec or exit, and no longer uses the descriptors that this replaces.
-    moved.iter().try_for_each(|(number, copy)| unsafe { dup2_raw(copy, *number) }.map(mem::forget))
+    for (place, number) in moves {
+        // SAFETY: the process is about to exec or exit, and no longer uses the descriptor that this replaces.
+        match Errno::result(unsafe { libc::dup2(place, number) }) {
+            // The caller has it from before the hard limit was lowered, and nobody can have that number again.
+            Ok(_) | Err(Errno::EBADF) => {}
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
 }
 
 /// Replaces this process. If it can't, says why and gives the status that a shell would.
