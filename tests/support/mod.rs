@@ -131,9 +131,11 @@ impl Fabric {
     /// Runs a script on the first node.
     pub fn script(&self, script: &str) -> Outcome {
         let isolation = self.isolation.map_or("auto", Isolation::name);
-        let mut launcher = vec!["fakeverbs", "run", "--isolation", isolation, "-f", &self.topology];
+        // Without TMPDIR the fabric's files are in memory, which is many times faster than a disk.
+        let mut launcher = vec!["env", "-uTMPDIR", "fakeverbs", "run", "--isolation", isolation, "-f", &self.topology];
         launcher.extend(self.flags.iter().map(String::as_str));
-        launcher.extend(["--", "sh", "-c", r#""$@"; s=$?; fakeverbs status --json >"$HOME/.status"; exit $s"#, "sh"]);
+        let with_status = r#"TMPDIR=$HOME/tmp "$@"; s=$?; fakeverbs status --json >"$HOME/.status"; exit $s"#;
+        launcher.extend(["--", "sh", "-c", with_status, "sh"]);
         let confinement = match self.isolation {
             Some(Isolation::Mount) => Confinement::None,
             _ => self.confinement(),
