@@ -97,6 +97,12 @@ fn what_no_topology_can_hold_becomes_a_note() {
 }
 
 #[test]
+fn captured_guid_gives_way_to_another_ports_default() {
+    let root = tree([("a/ports/1/gids/0", "fe80::2fa:6e00:1:101"), ("b/ports/1/lid", "0x1")]);
+    assert_noted(&replay(&root, None, false).0, "a/1: left out guid: duplicate");
+}
+
+#[test]
 fn text_from_a_tree_stays_text() {
     let text = "\"\"\"\\ ''' {n}\n[[node]]\nname = \"x\" # \u{1b}\u{7f}";
     let root =

@@ -20,8 +20,10 @@ const MAX_NODE_DEVICES: usize = 255;
 const MAX_FAULTS: usize = 4096;
 const FIRST_MULTICAST_LID: usize = 0xc000;
 
-/// For `eth0`, the first that fits: a range reserved for documentation, and one for benchmarks.
-const MANAGEMENT_SUBNETS: [(Ipv4Addr, u8); 2] = [(Ipv4Addr::new(192, 0, 2, 0), 24), (Ipv4Addr::new(198, 18, 0, 0), 15)];
+/// Reserved for documentation.
+const SMALL_MANAGEMENT_SUBNET: (Ipv4Addr, u8) = (Ipv4Addr::new(192, 0, 2, 0), 24);
+/// Reserved for benchmarks.
+const LARGE_MANAGEMENT_SUBNET: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 18, 0, 0), 15);
 
 pub fn build(root: Table) -> Result<Topology> {
     root.allow("key", &[&["version", "node", "faults"]])?;
@@ -37,7 +39,7 @@ pub fn build(root: Table) -> Result<Topology> {
     }
     let mut topology = Topology { nodes, faults: Vec::new() };
     uniqueness::check(&topology, &tables)?;
-    assign_management_addresses(&mut topology).or_else(|cause| root.refuse("node", cause))?;
+    assign_management_addresses(&mut topology, &tables)?;
     assign_lids(&mut topology).or_else(|cause| root.refuse("node", cause))?;
     root.set("faults", &mut topology.faults, |value| value.list(MAX_FAULTS, |line| line.verbatim(1024)))?;
     Ok(topology)
@@ -106,15 +108,22 @@ fn assign_pci_buses(devices: &mut [Device]) {
     }
 }
 
-fn assign_management_addresses(topology: &mut Topology) -> std::result::Result<(), String> {
-    let clashes = |subnet: InterfaceAddress| {
-        let mut used = topology.ports().flat_map(|(_, port)| &port.netdev).flat_map(|netdev| &netdev.addresses);
-        used.any(|used| used.contains(subnet.address) || subnet.contains(used.address))
+/// `tables` are those of the nodes.
+fn assign_management_addresses(topology: &mut Topology, tables: &[Table]) -> Result<()> {
+    let clash = |(base, prefix_len): (Ipv4Addr, u8)| {
+        let subnet = InterfaceAddress { address: base.into(), prefix_len };
+        let overlaps = |used: &InterfaceAddress| used.contains(subnet.address) || subnet.contains(used.address);
+        topology.ports().find(|(_, port)| port.netdev.iter().flat_map(|netdev| &netdev.addresses).any(overlaps))
     };
-    let (base, prefix_len) = (MANAGEMENT_SUBNETS.into_iter())
-        .filter(|(_, prefix_len)| topology.nodes.len() <= (1 << (32 - prefix_len)) - 2)
-        .find(|&(base, prefix_len)| !clashes(InterfaceAddress { address: base.into(), prefix_len }))
-        .ok_or("the ports' subnets leave no room for the management network; keep 198.18.0.0/15 free")?;
+    let (base, prefix_len) = if topology.nodes.len() <= 254 && clash(SMALL_MANAGEMENT_SUBNET).is_none() {
+        SMALL_MANAGEMENT_SUBNET
+    } else if let Some((id, _)) = clash(LARGE_MANAGEMENT_SUBNET) {
+        let device = tables[id.device.node.0].tables("device", MAX_NODE_DEVICES)?[id.device.index];
+        let cause = "this subnet overlaps 198.18.0.0/15, which the nodes' management interfaces need";
+        return device::port_tables(device)?[usize::from(id.number) - 1].refuse("addresses", cause);
+    } else {
+        LARGE_MANAGEMENT_SUBNET
+    };
     for (node, host) in topology.nodes.iter_mut().zip(1..) {
         let address = Ipv4Addr::from_bits(base.to_bits() + host).into();
         node.management.addresses.insert(0, InterfaceAddress { address, prefix_len });

@@ -22,12 +22,11 @@ pub type Result<T> = std::result::Result<T, Problem>;
 /// Parses `text` and hands its top-level table to `reader`.
 pub fn read<T>(text: &str, reader: impl FnOnce(Table) -> Result<T>) -> Result<T> {
     let root = DeTable::parse(text).map_err(|error| {
-        let span = error.span().unwrap_or_default();
-        let cause = match text.get(span.clone()).map(str::trim) {
-            None | Some("") => error.message().to_owned(),
-            Some(culprit) => format!("{} at {}", error.message(), quoted(culprit)),
-        };
-        Problem { at: span.start.min(text.len()), cause }
+        let at = error.span().map_or(0, |span| span.start.min(text.len()));
+        let start = text.as_bytes()[..at].iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
+        // The quotation shows what an editor may not, such as a no-break space.
+        let line = text[start..].lines().next().unwrap_or_default().trim_ascii();
+        Problem { at, cause: format!("{}, in {}", error.message(), quoted(line)) }
     })?;
     reader(Table { entries: root.get_ref(), at: 0, n: None })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::IpAddr;
 
-use super::document::{Result, Table};
+use super::document::{Problem, Result, Table, Value};
 use super::{device, gids};
 use crate::address::{Gid, Guid, Lid};
 use crate::topology::{DeviceId, Link, NodeId, PciAddress, Port, PortId, PortState, Topology};
@@ -45,7 +45,8 @@ type Owner = (DeviceId, Option<u8>);
 
 struct Claims<'a> {
     topology: &'a Topology,
-    owners: HashMap<Claim<'a>, Owner>,
+    /// With the place where the owner's table states the claim, if it does.
+    owners: HashMap<Claim<'a>, (Owner, Option<usize>)>,
     networks: HashMap<&'a str, PortId>,
 }
 
@@ -66,25 +67,25 @@ pub fn check(topology: &Topology, tables: &[Table]) -> Result<()> {
 }
 
 impl<'a> Claims<'a> {
+    /// Blames the line that states the duplicate, since the other may only have it by default.
     fn claim(&mut self, claim: Claim<'a>, owner: Owner, table: Table, key: &str) -> Result<()> {
-        let Some(first) = self.owners.insert(claim, owner) else { return Ok(()) };
+        let stated = table.get(key).map(Value::at);
+        let Some((first, first_stated)) = self.owners.insert(claim, (owner, stated)) else { return Ok(()) };
         let name = |(device, number): Owner| match number {
             Some(number) => self.topology.port_name(PortId { device, number }),
             None => self.topology.device_name(device),
         };
-        match claim {
+        let cause = match claim {
             // A RoCE address has an entry for each version.
-            Claim::Gid(..) if first == owner => Ok(()),
-            Claim::DeviceName(..) => {
-                table.refuse(key, format!("duplicate {claim}: there already is a {}", name(first)))
+            Claim::Gid(..) if first == owner => return Ok(()),
+            Claim::DeviceName(..) => format!("duplicate {claim}: there already is a {}", name(first)),
+            _ if first == owner => format!("duplicate {claim} on {}", name(owner)),
+            _ if stated == first_stated => {
+                format!("duplicate {claim} on {} and {}; {{n}} stands for a node's number", name(first), name(owner))
             }
-            _ if first == owner => table.refuse(key, format!("duplicate {claim} on {}", name(owner))),
-            _ if first.0.node != owner.0.node => {
-                let owners = format!("{} and {}", name(first), name(owner));
-                table.refuse(key, format!("duplicate {claim} on {owners}; in a range, {{n}} is the node's number"))
-            }
-            _ => table.refuse(key, format!("duplicate {claim} on {} and {}", name(first), name(owner))),
-        }
+            _ => format!("duplicate {claim} on {} and {}", name(first), name(owner)),
+        };
+        Err(Problem { at: stated.or(first_stated).unwrap_or(table.at), cause })
     }
 
     fn device(&mut self, id: DeviceId, table: Table) -> Result<()> {
