@@ -2,9 +2,9 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+
+use harness::nodes::{preload_list, replace_process};
 
 const VARIABLE: &str = "FAKEVERBS_QUIET";
 
@@ -27,12 +27,8 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
     } else {
         args.devices.join(OsStr::new(","))
     };
-    let mut preload = fakeverbs::library::path()?.into_os_string();
-    if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
-        preload = [others, preload].join(OsStr::new(":"));
-    }
-    let error =
-        Command::new(&args.command[0]).args(&args.command[1..]).env(VARIABLE, globs).env("LD_PRELOAD", preload).exec();
-    eprintln!("fakeverbs: {}: {error}", args.command[0].display());
-    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+    let preload = preload_list(&env::var_os("LD_PRELOAD").unwrap_or_default(), &fakeverbs::library::path()?);
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]).env(VARIABLE, globs).env("LD_PRELOAD", preload);
+    Ok(super::outcome::of_command(replace_process(&mut command)))
 }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use fabric::topology::{GidType, InterfaceAddress, Link};
-use nix::sys::socket::SockaddrStorage;
+use fabric::topology::{GidType, InterfaceAddress, Link, is_link_local};
 use serde::Serialize;
 
 use crate::capture::host::{self, Host};
+use crate::capture::live;
 
 /// One entry of `class/infiniband`.
 #[derive(Clone, Debug, Serialize)]
@@ -103,7 +103,8 @@ pub fn is_device_node(path: &Path) -> bool {
 
 /// Every device, with nothing known yet of what libibverbs makes of it.
 pub fn devices() -> Vec<Device> {
-    let addresses = addresses();
+    let mut addresses = live::interface_addresses();
+    addresses.retain(|(_, address)| !is_link_local(address.address));
     let device = |device: &host::Device| {
         let device_node = device.uverbs.map(|uverbs| PathBuf::from(format!("/dev/infiniband/uverbs{}", uverbs.number)));
         Device {
@@ -167,25 +168,6 @@ fn netdev_names(device: &host::Device, port: &host::Port) -> BTreeSet<String> {
         names.insert(own);
     }
     names
-}
-
-/// Every address but the IPv6 link-local ones, with its interface.
-fn addresses() -> Vec<(String, InterfaceAddress)> {
-    let ip = |socket: SockaddrStorage| {
-        let v4 = socket.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-        v4.or_else(|| socket.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
-    };
-    let entry = |entry: nix::ifaddrs::InterfaceAddress| {
-        let address = ip(entry.address?).filter(|ip| !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local()))?;
-        let prefix_len = match ip(entry.netmask?)? {
-            IpAddr::V4(mask) => mask.to_bits().leading_ones(),
-            IpAddr::V6(mask) => mask.to_bits().leading_ones(),
-        };
-        // An alias is labelled like `eth1:0`.
-        let name = entry.interface_name.split(':').next()?.to_owned();
-        Some((name, InterfaceAddress { address, prefix_len: prefix_len as u8 }))
-    };
-    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(entry).collect()
 }
 
 /// The PCI functions that could do RDMA, each with the module that would make it so.
