@@ -41,7 +41,11 @@ fn pingpong_reaches_node2_by_name() {
         wait $!";
     let outcome = machine("ib-pair").script(script);
     outcome.assert_success().assert_not_printed("invalid data");
-    outcome.assert_bytes_crossed("node1", "node2", PINGPONG_BYTES).assert_bytes_crossed("node2", "node1", PINGPONG_BYTES);
+    outcome.assert_bytes_crossed("node1", "node2", PINGPONG_BYTES).assert_bytes_crossed(
+        "node2",
+        "node1",
+        PINGPONG_BYTES,
+    );
 }
 
 #[test]

@@ -36,7 +36,9 @@ fn subnets() -> Fabric {
 fn discovery_tools_give_the_same_output_in_both_isolations() {
     let script = "ibv_devices; ibv_devinfo -v; ibstat; rdma link; rdma dev; lspci -n
         lstopo-no-graphics --of console | grep -E 'OpenFabrics|Net'";
-    for (fixture, device) in [("ib-pair", "fake0"), ("roce-pair", "fake0"), ("vpi", "Ethernet"), ("bond", "mlx5_bond_0")] {
+    for (fixture, device) in
+        [("ib-pair", "fake0"), ("roce-pair", "fake0"), ("vpi", "Ethernet"), ("bond", "mlx5_bond_0")]
+    {
         assert_contains(&agreed(|| Fabric::new(fixture), script), &[device, "PORT_ACTIVE", "OpenFabrics"]);
     }
 }
@@ -55,7 +57,10 @@ fn shell_tools_see_the_nodes_trees_merged_with_the_hosts() {
         fakeverbs exec node2 -- sh -c 'cd /sys/class; cat infiniband/*/node_guid; hostname -i'
         cd -P ../../../../..; env pwd; ls; cd /; cat sys/class/infiniband/fake0/ports/1/state"#;
     let output = agreed(|| Fabric::new("roce-pair"), script);
-    assert_contains(&output, &["character special file 1:3", "Invalid argument", "192.0.2.2", "\n/sys/devices\n", "ACTIVE"]);
+    assert_contains(
+        &output,
+        &["character special file 1:3", "Invalid argument", "192.0.2.2", "\n/sys/devices\n", "ACTIVE"],
+    );
 }
 
 #[test]
@@ -165,7 +170,10 @@ fn datagrams_carry_fabric_addresses() {
         done
         on node1 call udp node2 7000";
     let output = agreed(subnets, script);
-    assert_contains(&output, &["0.0.0.0 calls 198.51.100.1: node1 at 0.0.0.0 hears 198.51.100.2", "Connection refused"]);
+    assert_contains(
+        &output,
+        &["0.0.0.0 calls 198.51.100.1: node1 at 0.0.0.0 hears 198.51.100.2", "Connection refused"],
+    );
     assert_eq!(output.matches(" calls ").count(), 9, "{output}");
 }
 

@@ -69,13 +69,15 @@ impl Symbol {
     #[cold]
     fn resolve(&self) -> Option<usize> {
         // SAFETY: the loader keeps its list valid, and the walk ends at libc, before any object that can be unloaded.
-        let address = unsafe {
-            let objects = std::iter::successors(_r_debug.first.as_ref(), |object| {
-                if bytes(object.name).ends_with(b"/libc.so.6") { None } else { object.next.as_ref() }
-            });
-            let mut later = objects.skip_while(|object| object.dynamic != &raw const _DYNAMIC).skip(1);
-            later.find_map(|object| object.find(self.name.as_bytes()))?
+        let found = unsafe {
+            let is_libc = |object: &Object| bytes(object.name).ends_with(b"/libc.so.6");
+            let following = |object: &&Object| if is_libc(object) { None } else { object.next.as_ref() };
+            let objects = std::iter::successors(_r_debug.first.as_ref(), following);
+            // A library that is not preloaded comes after libc, and hides it only from its own calls.
+            let later = objects.skip_while(|object| object.dynamic != &raw const _DYNAMIC && !is_libc(object));
+            later.filter(|object| object.dynamic != &raw const _DYNAMIC).find_map(|it| it.find(self.name.as_bytes()))
         };
+        let address = found.or_else(|| super::stat::substitute(self.name))?;
         self.address.store(address, Ordering::Relaxed);
         Some(address)
     }
