@@ -233,3 +233,27 @@ fn a_shell_is_the_hosts_again_after_down() {
         look | diff before -"#;
     Fabric::new("ib-pair").outside(script).assert_success();
 }
+
+#[test]
+fn the_hosts_own_rdma_devices_are_hidden_and_its_missing_directories_supplied() {
+    let machine = "mount -t tmpfs none /sys
+        mkdir -p /sys/class/{infiniband/real0,infiniband_srp/srp0,net/real0,block/disk0}
+        fakeverbs run --isolation preload -- bash -ec '
+            ls -d /sys/class/{block,infiniband,net}/* /sys/bus/*
+            test ! -e /sys/class/infiniband_srp -a ! -e /sys/class/infiniband/real0
+            ls /sys/class | grep -c srp || true'";
+    let outcome = Fabric::new("ib-pair").file("machine", machine).outside("unshare -Urm bash -e machine");
+    outcome.assert_success().assert_stdout(
+        "/sys/bus/pci\n/sys/class/block/disk0\n/sys/class/infiniband/fake0\n\
+         /sys/class/net/eth0\n/sys/class/net/ib0\n/sys/class/net/lo\n0\n",
+    );
+}
+
+#[test]
+fn a_fabric_behind_a_link_with_a_long_name_keeps_its_directory_hidden() {
+    let script = r#"long=$PWD/$(printf 'directory%.0s' {1..20})
+        mkdir $long; ln -s $long link
+        TMPDIR=$PWD/link fakeverbs run --isolation preload -- bash -ec '
+            cd /sys/class/infiniband; env pwd; ls; cd /usr; ls ../sys/class/infiniband_verbs'"#;
+    Fabric::new("ib-pair").outside(script).assert_stdout("/sys/class/infiniband\nfake0\nabi_version\nuverbs0\n");
+}
