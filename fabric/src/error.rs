@@ -11,13 +11,15 @@ pub struct VerbError {
     pub errno: i32,
     /// The cause in words, with the offending values.
     pub cause: String,
+    /// Whether the kernel has seen it, and so has explained it if asked to.
+    pub from_kernel: bool,
 }
 
 impl VerbError {
     /// An error from its parts.
     #[cold]
     pub fn new(errno: i32, cause: impl Into<String>) -> Self {
-        Self { errno, cause: cause.into() }
+        Self { errno, cause: cause.into(), from_kernel: false }
     }
 
     /// A failed system call, with what it was for.

@@ -1,13 +1,17 @@
 //! What an RDMA network does, with no libibverbs types and no namespaces.
 
 pub mod address;
+pub mod client;
 pub mod cm;
 pub mod control;
+pub mod engine;
 mod error;
 pub mod fault;
 pub mod kernel;
 pub mod loopback;
+pub mod shm;
 pub mod topology;
+pub mod verbs;
 
 pub use error::VerbError;
 

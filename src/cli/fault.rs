@@ -1,10 +1,42 @@
 //! `fakeverbs fault`.
 
+use std::fmt::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
-pub struct Args {}
+use fabric::control::{Connection, FABRIC_VARIABLE, FileKind, Request};
+use fabric::fault::SYNOPSES;
 
-pub fn run(_args: Args) -> super::Result<ExitCode> {
-    Err("this command is not built yet".into())
+/// Change the live fabric; the change is in effect on return
+#[derive(clap::Args)]
+#[command(after_help = catalogue())]
+pub struct Args {
+    /// The fault, with its arguments and options
+    #[arg(required = true, trailing_var_arg = true, value_name = "FAULT")]
+    words: Vec<String>,
+}
+
+fn catalogue() -> String {
+    let mut text = String::from("Faults:\n");
+    for kind in SYNOPSES {
+        let _ = writeln!(text, "  {:<42}{}", format!("{} {}", kind.name, kind.arguments), kind.summary);
+    }
+    text + "
+WHERE is a node, NODE/DEV or all. Such a fault strikes every time, unless it has one of:
+  --nth N       Only the Nth time from now
+  --rate P      At random, like 0.05 or 5%; see --seed of run and up
+
+Timing:
+  --after TIME  Start later, like 500ms or 2s
+  --for TIME    Undo it after that long"
+}
+
+pub fn run(args: Args) -> super::Result<ExitCode> {
+    let directory = std::env::var_os(FABRIC_VARIABLE).filter(|directory| !directory.is_empty()).map(PathBuf::from);
+    let directory =
+        directory.ok_or("no fabric is running here: use this inside `fakeverbs run`, or after `fakeverbs up`")?;
+    let reply =
+        Connection::open(&directory, FileKind::Admin, "").and_then(|fabric| fabric.call(&Request::Fault(args.words)));
+    reply.map_err(|error| error.cause)?;
+    Ok(ExitCode::SUCCESS)
 }

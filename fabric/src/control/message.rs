@@ -2,9 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Status;
+use super::{Addressed, Call, Doorbell, EventCounts, Handle, Keyed, Opened, Queues, Status};
 use crate::cm;
-use crate::topology::{Node, Topology};
+use crate::engine::RouteSpec;
+use crate::shm::{ContextId, CqSpec, MemorySpec};
+use crate::topology::{Device, Node, Topology};
+use crate::verbs::{Destination, QpAttrs};
 
 /// An open connection to the supervisor. It stands for one open file of a node's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -42,6 +45,22 @@ pub enum Request {
     Fault(Vec<String>),
     /// A command on an `rdma_cm` file, answered by [`Reply::Cm`].
     Cm(cm::Command),
+    /// A verb on a uverbs file.
+    Verb(Call),
+    /// Where a QP's requests go, as [`Reply::Route`]: `None` if the kernel must execute them.
+    Resolve(Handle, Destination),
+    /// The arena and the memory of a context that a route leads to, as descriptors.
+    Attach(ContextId),
+    /// A forked child takes the context over. Carries its memory.
+    Adopt(MemorySpec),
+    /// The process with this memory is closing the device. On return nothing writes to its regions any more.
+    Close(MemorySpec),
+    /// While `post_send` is watched: the QP has new requests.
+    Posted(Handle),
+    /// While `poll_cq` is watched: the program has polled each QP's requests before this position.
+    Polled(Vec<(Handle, u32)>),
+    /// The only request that gets no reply, and so carries no socket for one.
+    Doorbell(Doorbell),
 }
 
 /// The answer to a [`Request`] that succeeded.
@@ -53,6 +72,17 @@ pub enum Reply {
     Topology(Topology),
     Status(Status),
     Cm(cm::Response),
+    Opened(Opened),
+    Device(Box<Device>),
+    Handle(Handle),
+    Keyed(Keyed),
+    Addressed(Addressed),
+    Cq(CqSpec),
+    Queues(Queues),
+    SrqLimit(u32),
+    QpAttrs(QpAttrs),
+    Destroyed(EventCounts),
+    Route(Option<Box<RouteSpec>>),
 }
 
 /// The payload of the expected [`Reply`] variant, or EPROTO.

@@ -1,11 +1,13 @@
 //! The control path: how a process talks to the supervisor.
 
+mod call;
 mod message;
 mod status;
 pub mod wire;
 
 use std::path::{Path, PathBuf};
 
+pub use call::*;
 pub use message::*;
 pub use status::*;
 pub use wire::{Connection, call, call_with};

@@ -91,6 +91,31 @@ fn read_spill(descriptor: OwnedFd) -> Option<Vec<u8>> {
     file.read_exact_at(&mut body, 0).ok().map(|()| body)
 }
 
+/// Holds `pthread_cancel` off while it lives. Verbs are no cancellation points, but the calls that serve them are.
+pub struct Uncancellable(libc::c_int);
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
+}
+
+impl Uncancellable {
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
+        const DISABLE: libc::c_int = 1;
+        let mut old = 0;
+        // SAFETY: `old` is valid for the write.
+        unsafe { pthread_setcancelstate(DISABLE, &mut old) };
+        Self(old)
+    }
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        // SAFETY: the state came from the same function, and `self.0` is valid for the write.
+        unsafe { pthread_setcancelstate(self.0, &mut self.0) };
+    }
+}
+
 fn failure(errno: Errno) -> VerbError {
     match errno {
         Errno::EPIPE | Errno::ECONNRESET | Errno::ENOTCONN => {
@@ -106,6 +131,7 @@ pub fn call_with(
     request: &Request,
     descriptors: &[BorrowedFd<'_>],
 ) -> Result<(Reply, Vec<OwnedFd>), VerbError> {
+    let _uncancellable = Uncancellable::new();
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).map_err(failure)?;
     send(connection, request, &[&[theirs.as_fd()], descriptors].concat()).map_err(failure)?;
@@ -126,6 +152,7 @@ pub fn call(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, Verb
 
 /// Sends a request that gets no reply.
 pub fn notify(connection: BorrowedFd<'_>, request: &Request) -> Result<(), VerbError> {
+    let _uncancellable = Uncancellable::new();
     send(connection, request, &[]).map_err(failure)
 }
 

@@ -1,1 +1,95 @@
-//! Faults: what can go wrong on demand.
+//! Faults: what can go wrong on demand. The command line, topology files and the Rust API all use the same words.
+
+mod grammar;
+mod values;
+
+use std::time::Duration;
+
+pub use grammar::{SYNOPSES, Synopsis, parse, split};
+
+use crate::address::{Gid, Lid, Pkey};
+use crate::cm::Injected;
+use crate::topology::{DeviceId, NodeId, PortId};
+use crate::verbs::{Verb, WcStatus};
+
+/// Why a fault was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+/// A fault and its timing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub fault: Fault,
+    pub after: Option<Duration>,
+    /// How long until it is undone.
+    pub lasting: Option<Duration>,
+}
+
+/// A change to the live fabric.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fault {
+    /// Up or down.
+    Link(PortId, bool),
+    /// Present or removed.
+    Device(DeviceId, bool),
+    Partition([Vec<NodeId>; 2]),
+    Heal,
+    Crash(NodeId),
+    Boot(NodeId),
+    Lid(PortId, Lid),
+    /// A slot of the table, and its new content.
+    Gid(PortId, usize, Option<Gid>),
+    Pkey(PortId, usize, Pkey),
+    Rule(Rule),
+    /// Disarms every rule.
+    Clear,
+}
+
+/// A fault that strikes single operations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rule {
+    pub scope: Scope,
+    pub effect: Effect,
+    pub trigger: Trigger,
+}
+
+/// Whose operations a rule strikes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    All,
+    Node(NodeId),
+    Device(DeviceId),
+}
+
+impl Scope {
+    /// Whether it covers an operation on a node, and on one of its devices if that is known.
+    pub fn covers(self, node: NodeId, device: Option<usize>) -> bool {
+        match self {
+            Self::All => true,
+            Self::Node(own) => own == node,
+            Self::Device(own) => own.node == node && device.is_none_or(|index| index == own.index),
+        }
+    }
+}
+
+/// What a rule does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// With this errno.
+    FailVerb(Verb, i32),
+    FailRequest(WcStatus),
+    Loss,
+    Reorder,
+    Delay(Duration),
+    Connection(Injected),
+}
+
+/// Which of the operations in its scope a rule strikes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trigger {
+    Always,
+    /// Counted from 1, from when the rule is armed.
+    Nth(u64),
+    Chance(f64),
+}

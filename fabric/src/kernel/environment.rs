@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+use super::Record;
 use crate::control::Traffic;
 use crate::topology::{Node, NodeId, PortId};
 
@@ -20,6 +21,9 @@ pub trait Environment {
 
     /// Shows a port's counters in its node's trees.
     fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()>;
+
+    /// Traces an event, and explains it if it has a cause.
+    fn record(&mut self, record: Record);
 }
 
 /// How a kernel runs.

@@ -1,7 +1,9 @@
 //! The supervisor: it plays kernel and subnet manager for one fabric.
 
+mod explain;
 mod server;
 mod surroundings;
+mod trace;
 
 use std::io;
 use std::path::PathBuf;

@@ -1,13 +1,15 @@
-//! The kernel's effects on the machine: sysfs trees and the nodes' isolation.
+//! The kernel's effects on the machine: sysfs trees, the nodes' isolation, the trace and the explanations.
 
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
 
 use fabric::control::{self, Traffic};
-use fabric::kernel::{Environment, Settings};
+use fabric::kernel::{Environment, Record, Settings};
 use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
 
+use super::explain::Explainer;
+use super::trace::Trace;
 use super::{NodeChange, NodeObserver, Options};
 use crate::sysfs;
 
@@ -15,16 +17,15 @@ pub struct Surroundings {
     directory: PathBuf,
     rendered: HashSet<NodeId>,
     observer: NodeObserver,
+    trace: Option<Trace>,
+    explainer: Option<Explainer>,
 }
 
 impl Surroundings {
-    pub fn new(
-        directory: PathBuf,
-        _options: &Options,
-        _settings: &Settings,
-        observer: NodeObserver,
-    ) -> io::Result<Self> {
-        Ok(Self { directory, rendered: HashSet::new(), observer })
+    pub fn new(directory: PathBuf, options: &Options, settings: &Settings, observer: NodeObserver) -> io::Result<Self> {
+        let trace = options.trace.as_deref().map(|path| Trace::create(path, settings.seed)).transpose()?;
+        let explainer = options.explain.then(Explainer::default);
+        Ok(Self { directory, rendered: HashSet::new(), observer, trace, explainer })
     }
 
     /// The node's trees, if it has any yet.
@@ -64,6 +65,13 @@ impl Environment for Surroundings {
             }
         }
         self.root(id, new).map_or(Ok(()), |root| sysfs::update(old, new, &root))
+    }
+
+    fn record(&mut self, record: Record) {
+        self.trace.iter_mut().for_each(|trace| trace.write(&record));
+        if let Some(explainer) = self.explainer.as_mut().filter(|_| record.cause.is_some()) {
+            explainer.explain(record);
+        }
     }
 
     fn node_crashed(&mut self, id: NodeId) {

@@ -1,0 +1,206 @@
+//! The consumer's side of a completion queue.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::receive::Receiver;
+use super::send::Requester;
+use super::{Context, idle, lock, unmappable};
+use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
+use crate::shm::{Arming, CompletionRing, Entry, Tag};
+use crate::verbs::{Completion, Verb};
+use crate::{VerbError, expect_reply, require};
+
+/// A work queue that completes here.
+pub enum Member {
+    Send(Arc<Requester>),
+    Receive(Arc<Receiver>),
+}
+
+struct Consumer {
+    ring: CompletionRing,
+    /// The next position in the ring.
+    read: u64,
+    /// Entries taken from the ring and not polled yet, and whether their payloads are scattered.
+    held: VecDeque<(Entry, bool)>,
+    members: FxHashMap<Tag, Member>,
+}
+
+impl Consumer {
+    #[inline]
+    fn read_ring(&mut self) -> Option<Entry> {
+        let entry = self.ring.at(self.read)?;
+        self.read += 1;
+        Some(entry)
+    }
+
+    fn hold_all(&mut self) {
+        for _ in 0..self.ring.spec.capacity {
+            let Some(entry) = self.read_ring() else { return };
+            self.held.push_back((entry, false));
+        }
+    }
+
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.held.is_empty() && self.ring.at(self.read).is_none()
+    }
+
+    #[inline]
+    fn release(&self) {
+        self.ring.release(self.read.wrapping_sub(self.held.len() as u64));
+    }
+
+    /// Takes up to `limit` completions. `polled` sees each one's queue.
+    #[inline]
+    fn take(
+        &mut self,
+        limit: usize,
+        mut each: impl FnMut(usize, &Completion),
+        mut polled: impl FnMut(&Member),
+    ) -> usize {
+        let mut count = 0;
+        while count < limit {
+            let Some((entry, settled)) = self.held.pop_front().or_else(|| Some((self.read_ring()?, false))) else {
+                break;
+            };
+            // The entry makes room here before its slot can be posted again, and complete again.
+            self.release();
+            let Some(member) = self.members.get(&entry.tag()) else { continue };
+            let completion = match member {
+                Member::Send(requester) => requester.retire(entry),
+                Member::Receive(receiver) => receiver.retire(entry, settled),
+            };
+            if let Some(completion) = completion {
+                each(count, &completion);
+                polled(member);
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// Drops a queue's completions, as a driver does when the queue is reset or destroyed.
+    fn purge(&mut self, tag: Tag) {
+        self.hold_all();
+        let member = self.members.get(&tag);
+        self.held.retain(|&(entry, settled)| {
+            if let (true, Some(Member::Receive(receiver))) = (entry.tag() == tag, member) {
+                receiver.retire(entry, settled);
+            }
+            entry.tag() != tag
+        });
+        self.release();
+    }
+}
+
+/// A completion queue.
+pub struct CompletionQueue {
+    pub handle: Handle,
+    context: Arc<Context>,
+    consumer: Mutex<Consumer>,
+}
+
+impl CompletionQueue {
+    pub fn create(context: &Arc<Context>, new: NewCq) -> Result<Arc<Self>, VerbError> {
+        let spec = expect_reply!(context.call(Call::CreateCq(new))?, Reply::Cq)?;
+        let Some(ring) = CompletionRing::open(&context.side.arena, spec) else {
+            context.destroy(Kind::Cq, spec.handle)?;
+            return Err(unmappable());
+        };
+        let consumer = Mutex::new(Consumer { ring, read: 0, held: VecDeque::new(), members: FxHashMap::default() });
+        let cq = Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer });
+        lock(&context.cqs).insert(spec.handle, Arc::downgrade(&cq));
+        Ok(cq)
+    }
+
+    /// The size to report. A ConnectX holds one more than that, and so does this.
+    pub fn entries(&self) -> u32 {
+        lock(&self.consumer).ring.spec.capacity - 1
+    }
+
+    /// Hands up to `limit` completions to `each`, with their indexes, and gives their number.
+    #[inline]
+    pub fn poll(&self, limit: usize, each: impl FnMut(usize, &Completion)) -> Result<usize, VerbError> {
+        let mut consumer = lock(&self.consumer);
+        if consumer.is_empty() {
+            drop(consumer);
+            require!(!idle::tick() || !self.context.is_orphaned(), EIO, "the fabric's supervisor is gone");
+            return Ok(0);
+        }
+        idle::reset();
+        if self.context.announce(Verb::PollCq, self.handle)? {
+            return Ok(self.poll_watched(&mut consumer, limit, each));
+        }
+        Ok(consumer.take(limit, each, |_| {}))
+    }
+
+    #[cold]
+    fn poll_watched(&self, consumer: &mut Consumer, limit: usize, each: impl FnMut(usize, &Completion)) -> usize {
+        let mut sends = Vec::new();
+        let count = consumer.take(limit, each, |member| {
+            if let Member::Send(requester) = member {
+                sends.push((requester.handle, requester.retired.load(Relaxed)));
+            }
+        });
+        if !sends.is_empty() {
+            let _ = control::call(self.context.connection(), &Request::Polled(sends));
+        }
+        count
+    }
+
+    /// Asks for an event at the next completion.
+    pub fn arm(&self, arming: Arming) -> Result<(), VerbError> {
+        self.context.announce(Verb::ReqNotifyCq, self.handle)?;
+        lock(&self.consumer).ring.arm(arming);
+        Ok(())
+    }
+
+    /// Resizes the kernel's object, which the program knows as `handle`.
+    pub fn resize(&self, handle: Handle, entries: u32) -> Result<(), VerbError> {
+        let mut consumer = lock(&self.consumer);
+        let spec = expect_reply!(self.context.call(Call::ResizeCq { cq: handle, entries })?, Reply::Cq)?;
+        let ring = CompletionRing::open(&self.context.side.arena, spec).ok_or_else(unmappable)?;
+        consumer.hold_all();
+        let old = std::mem::replace(&mut consumer.ring, ring);
+        consumer.read = 0;
+        consumer.release();
+        self.context.ring(Doorbell::Release(old.spec.offset))
+    }
+
+    pub(super) fn settle(&self) {
+        let consumer = &mut *lock(&self.consumer);
+        consumer.hold_all();
+        let first = consumer.held.partition_point(|(_, settled)| *settled);
+        for (entry, settled) in consumer.held.range_mut(first..) {
+            if let Some(Member::Receive(receiver)) = consumer.members.get(&entry.tag()) {
+                receiver.settle(*entry);
+            }
+            *settled = true;
+        }
+    }
+
+    pub(super) fn join(&self, tag: Tag, member: Member) {
+        lock(&self.consumer).members.insert(tag, member);
+    }
+
+    pub(super) fn purge(&self, tag: Tag) {
+        lock(&self.consumer).purge(tag);
+    }
+
+    pub(super) fn leave(&self, tag: Tag) {
+        let mut consumer = lock(&self.consumer);
+        consumer.purge(tag);
+        consumer.members.remove(&tag);
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        lock(&self.context.cqs).remove(&self.handle);
+        let _ = self.context.ring(Doorbell::Release(lock(&self.consumer).ring.spec.offset));
+    }
+}

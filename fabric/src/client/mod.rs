@@ -1,0 +1,142 @@
+//! A process's side of an open device: it posts and polls by itself, and asks the kernel for the rest.
+
+mod cq;
+mod idle;
+mod peers;
+mod qp;
+mod receive;
+mod region;
+mod send;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+pub use cq::CompletionQueue;
+use peers::Peers;
+pub use qp::{Attachments, QueuePair};
+pub use receive::{ReceiveBatch, SharedReceiveQueue};
+use rustc_hash::FxHashMap;
+pub use send::SendBatch;
+
+use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, Reply, Request, wire};
+use crate::engine::Side;
+use crate::shm::{Arena, Board, Canary, Tag};
+use crate::verbs::Verb;
+use crate::{VerbError, expect_reply, verb_error};
+
+/// A panic has become an errno by the time that anybody else takes the lock, and the queues are valid in any state.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unmappable() -> VerbError {
+    verb_error!(ENOMEM, "this process has no address space left for the queues")
+}
+
+/// An open device.
+pub struct Context {
+    connection: Box<dyn AsFd + Send + Sync>,
+    opened: Opened,
+    side: Arc<Side>,
+    board: Board,
+    canary: Mutex<Canary>,
+    peers: Mutex<Peers>,
+    cqs: Mutex<FxHashMap<Handle, Weak<CompletionQueue>>>,
+    tags: Mutex<Tags>,
+}
+
+#[derive(Default)]
+struct Tags {
+    used: u32,
+    free: Vec<Tag>,
+}
+
+/// A tag that returns to its context when dropped.
+struct OwnedTag(Arc<Context>, Tag);
+
+impl Drop for OwnedTag {
+    fn drop(&mut self) {
+        lock(&self.0.tags).free.push(self.1);
+    }
+}
+
+impl Context {
+    /// Opens the device behind a uverbs file. The descriptor is the file of its asynchronous events.
+    pub fn open(connection: impl AsFd + Send + Sync + 'static) -> Result<(Arc<Self>, OwnedFd), VerbError> {
+        let (canary, memory) = Canary::plant()?;
+        let request = Request::Verb(Call::OpenDevice(canary.spec()));
+        let (reply, descriptors) = control::call_with(connection.as_fd(), &request, &[memory.as_fd()])?;
+        let opened = expect_reply!(reply, Reply::Opened)?;
+        let [arena, board, events] =
+            descriptors.try_into().map_err(|_| verb_error!(EPROTO, "descriptors are missing"))?;
+        let context = Self {
+            connection: Box::new(connection),
+            opened,
+            side: Arc::new(Side::new(opened.context, Arena::new(arena), None).ok_or_else(unmappable)?),
+            board: Board::open(board.as_fd(), opened.board).map_err(|_| unmappable())?,
+            canary: Mutex::new(canary),
+            peers: Mutex::default(),
+            cqs: Mutex::default(),
+            tags: Mutex::default(),
+        };
+        Ok((Arc::new(context), events))
+    }
+
+    fn connection(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
+    }
+
+    /// Asks the kernel to do a verb.
+    pub fn call(&self, call: Call) -> Result<Reply, VerbError> {
+        control::call(self.connection(), &Request::Verb(call))
+    }
+
+    /// Destroys an object that has no queue and no memory.
+    pub fn destroy(&self, kind: Kind, handle: Handle) -> Result<EventCounts, VerbError> {
+        expect_reply!(self.call(Call::Destroy(kind, handle))?, Reply::Destroyed)
+    }
+
+    fn ring(&self, doorbell: Doorbell) -> Result<(), VerbError> {
+        wire::notify(self.connection(), &Request::Doorbell(doorbell))
+    }
+
+    /// Lets the kernel trace or fail a verb that the library serves, if it watches that verb.
+    #[inline]
+    pub fn announce(&self, verb: Verb, object: Handle) -> Result<bool, VerbError> {
+        if self.board.watches(verb) { self.call(Call::Announce(verb, object)).map(|_| true) } else { Ok(false) }
+    }
+
+    /// Has the kernel explain and trace an error that it has not seen.
+    #[cold]
+    pub fn report(&self, verb: Verb, object: Option<Handle>, error: &VerbError) {
+        if self.opened.reports && !error.from_kernel {
+            let _ = self.ring(Doorbell::Refused(verb, object, error.clone()));
+        }
+    }
+
+    /// Whether the device was removed, and has said so with an event.
+    pub fn is_removed(&self) -> bool {
+        self.side.header.has_ended()
+    }
+
+    /// Whether the supervisor has died.
+    fn is_orphaned(&self) -> bool {
+        let _uncancellable = wire::Uncancellable::new();
+        let mut files = [nix::poll::PollFd::new(self.connection(), nix::poll::PollFlags::empty())];
+        nix::poll::poll(&mut files, 0u8) == Ok(1)
+    }
+
+    fn new_tag(self: &Arc<Self>) -> Result<OwnedTag, VerbError> {
+        let mut tags = lock(&self.tags);
+        let tag = match tags.free.pop() {
+            Some(tag) => tag,
+            None if tags.used < Tag::COUNT => {
+                tags.used += 1;
+                Tag(tags.used - 1)
+            }
+            None => return Err(verb_error!(ENOMEM, "one context can have {} work queues", Tag::COUNT)),
+        };
+        Ok(OwnedTag(Arc::clone(self), tag))
+    }
+}

@@ -1,0 +1,68 @@
+//! The other contexts that this one has routes to.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use nix::sys::resource::{Resource, getrlimit};
+use rustc_hash::FxHashMap;
+
+use super::{Context, lock};
+use crate::control::{self, Handle, Reply, Request, wire};
+use crate::engine::{Route, RouteSpec, Side};
+use crate::shm::{Arena, ContextId, Memory, MemorySpec};
+use crate::verbs::Destination;
+
+/// The peers that this process holds descriptors of, two each.
+static ATTACHED: AtomicU64 = AtomicU64::new(0);
+
+/// One of the process's attachments, for as long as a route uses it.
+struct Attachment(Arc<Side>);
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        ATTACHED.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A route, and what keeps its peer attached.
+pub struct OpenRoute {
+    pub route: Route,
+    _attachment: Arc<Attachment>,
+}
+
+#[derive(Default)]
+pub struct Peers(FxHashMap<(ContextId, MemorySpec), Weak<Attachment>>);
+
+impl Context {
+    /// The route for a QP's requests. Without one, for whatever reason, the kernel executes them.
+    #[cold]
+    pub(super) fn resolve(&self, qp: Handle, destination: Destination) -> Option<Box<OpenRoute>> {
+        let Ok(Reply::Route(Some(spec))) = control::call(self.connection(), &Request::Resolve(qp, destination)) else {
+            return None;
+        };
+        let _uncancellable = wire::Uncancellable::new();
+        let attachment = self.attach(&spec)?;
+        let route = Route::open(*spec, &self.side, Arc::clone(&attachment.0))?;
+        Some(Box::new(OpenRoute { route, _attachment: attachment }))
+    }
+
+    fn attach(&self, spec: &RouteSpec) -> Option<Arc<Attachment>> {
+        let mut peers = lock(&self.peers);
+        let name = (spec.peer, spec.peer_memory);
+        if let Some(attachment) = peers.0.get(&name).and_then(Weak::upgrade) {
+            return Some(attachment);
+        }
+        // Most of the process's descriptors stay its own.
+        if ATTACHED.load(Relaxed) >= getrlimit(Resource::RLIMIT_NOFILE).ok()?.0 / 8 {
+            return None;
+        }
+        let (_, descriptors) = control::call_with(self.connection(), &Request::Attach(spec.peer), &[]).ok()?;
+        let [arena, memory] = descriptors.try_into().ok()?;
+        let side = Side::new(spec.peer, Arena::new(arena), Some(Memory::new(memory, spec.peer_memory)))?;
+        ATTACHED.fetch_add(1, Relaxed);
+        let attachment = Arc::new(Attachment(Arc::new(side)));
+        peers.0.retain(|_, attachment| attachment.strong_count() != 0);
+        peers.0.insert(name, Arc::downgrade(&attachment));
+        Some(attachment)
+    }
+}

@@ -1,0 +1,200 @@
+//! The owner's side of receive queues.
+
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::cq::Member;
+use super::{CompletionQueue, Context, OwnedTag, lock, unmappable};
+use crate::control::{Call, Doorbell, Handle, Kind, NewSrq, Reply};
+use crate::shm::{Claim, Entry, Gate, Outcome, ReceiveQueue, RqSpec, Span};
+use crate::verbs::{Completion, QpState, Sge, Verb};
+use crate::{VerbError, expect_reply, require, verb_error};
+
+/// What the owner remembers of a posted receive, where no peer can change it.
+#[derive(Clone, Copy)]
+struct Record {
+    position: u32,
+    posted: bool,
+    wr_id: u64,
+    first_buffer: Span,
+}
+
+#[derive(Default)]
+struct Slots {
+    tail: u32,
+    records: Vec<Record>,
+    /// Last in, first out, so that a deep queue that is little used touches few pages.
+    free: Vec<u32>,
+}
+
+/// A receive queue.
+pub struct Receiver {
+    handle: Handle,
+    queue: ReceiveQueue,
+    slots: Mutex<Slots>,
+}
+
+impl Receiver {
+    pub fn open(context: &Context, handle: Handle, spec: RqSpec) -> Result<Arc<Self>, VerbError> {
+        let queue = ReceiveQueue::open(&context.side.arena, spec).ok_or_else(unmappable)?;
+        Ok(Arc::new(Self { handle, queue, slots: Mutex::default() }))
+    }
+
+    #[inline]
+    pub fn batch<'a>(&'a self, context: &'a Context, gate: Option<&'a Gate>) -> ReceiveBatch<'a> {
+        ReceiveBatch { context, gate, receiver: self, slots: lock(&self.slots) }
+    }
+
+    /// The posted receive that an entry is about. The kernel may publish one twice, after a sender's death.
+    #[inline]
+    fn find(slots: &Slots, entry: Entry) -> Option<(Claim, Record)> {
+        let record = *slots
+            .records
+            .get(entry.slot() as usize)
+            .filter(|record| record.posted && entry.is_for(record.position))?;
+        Some((Claim { position: record.position, slot: entry.slot() }, record))
+    }
+
+    #[inline]
+    fn scatter(&self, claim: Claim, record: &Record, offset: u8, length: u8) {
+        if length != 0 {
+            // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
+            unsafe { record.first_buffer.store(offset.into(), &self.queue.payload(claim, length)[..length.into()]) };
+        }
+    }
+
+    /// Scatters an entry's payload before it is polled.
+    pub fn settle(&self, entry: Entry) {
+        if let Some((claim, record)) = Self::find(&lock(&self.slots), entry)
+            && let Some(Outcome::Completed { offset, length, .. }) = self.queue.outcome(claim)
+        {
+            self.scatter(claim, &record, offset, length);
+        }
+    }
+
+    /// Takes an entry's completion and frees its slot.
+    #[inline]
+    pub fn retire(&self, entry: Entry, settled: bool) -> Option<Completion> {
+        let mut slots = lock(&self.slots);
+        let (claim, record) = Self::find(&slots, entry)?;
+        let Outcome::Completed { completion, offset, length } = self.queue.outcome(claim)? else {
+            self.post_again(&mut slots, claim);
+            return None;
+        };
+        if !settled {
+            self.scatter(claim, &record, offset, length);
+        }
+        slots.records[claim.slot as usize].posted = false;
+        slots.free.push(claim.slot);
+        Some(Completion { wr_id: record.wr_id, ..completion })
+    }
+
+    #[cold]
+    fn post_again(&self, slots: &mut Slots, claim: Claim) {
+        let list: Vec<Sge> = self.queue.list(claim).collect();
+        let record = &mut slots.records[claim.slot as usize];
+        record.position = slots.tail;
+        self.queue.post(Claim { position: slots.tail, ..claim }, record.wr_id, &list);
+        slots.tail = slots.tail.wrapping_add(1);
+    }
+
+    /// Forgets every receive, after the kernel has discarded them.
+    pub fn clear(&self) {
+        let mut slots = lock(&self.slots);
+        *slots = Slots { tail: slots.tail, ..Slots::default() };
+    }
+}
+
+/// Receives that are being posted. Each takes effect at once.
+pub struct ReceiveBatch<'a> {
+    context: &'a Context,
+    /// The gate of the queue pair; an SRQ has no state.
+    gate: Option<&'a Gate>,
+    receiver: &'a Receiver,
+    slots: MutexGuard<'a, Slots>,
+}
+
+impl ReceiveBatch<'_> {
+    #[inline]
+    pub fn push(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), VerbError> {
+        let (queue, slots) = (&self.receiver.queue, &mut *self.slots);
+        let RqSpec { capacity, max_sge, .. } = queue.spec;
+        require!(self.gate.is_none_or(|gate| gate.state() != QpState::Reset), EINVAL, "the QP is in RESET");
+        require!(
+            list.len() <= max_sge as usize,
+            EINVAL,
+            "{} scatter entries, and the queue takes {max_sge}",
+            list.len()
+        );
+        let first_buffer =
+            list.first().map_or(Span::default(), |sge| Span { address: sge.address, length: sge.length.into() });
+        let record = Record { position: slots.tail, posted: true, wr_id, first_buffer };
+        let slot = match slots.free.pop() {
+            Some(slot) => {
+                slots.records[slot as usize] = record;
+                slot
+            }
+            None if slots.records.len() < capacity as usize => {
+                slots.records.push(record);
+                slots.records.len() as u32 - 1
+            }
+            None => return Err(verb_error!(ENOMEM, "the receive queue is full: {capacity} are posted and not polled")),
+        };
+        queue.post(Claim { position: slots.tail, slot }, wr_id, list);
+        slots.tail = slots.tail.wrapping_add(1);
+        Ok(())
+    }
+}
+
+impl Drop for ReceiveBatch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // The kernel sets its word and then looks for receives; this is the mirror image, so one sees the other.
+        fence(SeqCst);
+        if self.receiver.queue.take_want() || self.gate.is_some_and(|gate| gate.state() == QpState::Error) {
+            let _ = self.context.ring(Doorbell::Receive(self.receiver.handle));
+        }
+    }
+}
+
+/// A shared receive queue.
+pub struct SharedReceiveQueue {
+    pub handle: Handle,
+    pub number: u32,
+    pub max_wr: u32,
+    pub max_sge: u32,
+    pub(super) receiver: Arc<Receiver>,
+    block: u64,
+    tag: OwnedTag,
+    /// An XRC queue's own completion queue.
+    cq: Option<Arc<CompletionQueue>>,
+}
+
+impl SharedReceiveQueue {
+    /// `cq` is the one that `new.xrc` names.
+    pub fn create(context: &Arc<Context>, new: NewSrq, cq: Option<Arc<CompletionQueue>>) -> Result<Self, VerbError> {
+        let tag = context.new_tag()?;
+        let queues = expect_reply!(context.call(Call::CreateSrq(NewSrq { tag: tag.1, ..new }))?, Reply::Queues)?;
+        let (spec, block) =
+            queues.receive.zip(queues.gate).ok_or_else(|| verb_error!(EPROTO, "an SRQ without a queue"))?;
+        let receiver = Receiver::open(context, queues.handle, spec).inspect_err(|_| {
+            let _ = context.destroy(Kind::Srq, queues.handle);
+        })?;
+        cq.iter().for_each(|cq| cq.join(tag.1, Member::Receive(Arc::clone(&receiver))));
+        let (handle, number) = (queues.handle, queues.number);
+        Ok(Self { handle, number, max_wr: spec.capacity, max_sge: spec.max_sge, receiver, block, tag, cq })
+    }
+
+    #[inline]
+    pub fn post(&self) -> Result<ReceiveBatch<'_>, VerbError> {
+        self.tag.0.announce(Verb::PostSrqRecv, self.handle)?;
+        Ok(self.receiver.batch(&self.tag.0, None))
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        self.cq.iter().for_each(|cq| cq.leave(self.tag.1));
+        let _ = self.tag.0.ring(Doorbell::Release(self.block));
+    }
+}

@@ -1,0 +1,93 @@
+//! Memory registration.
+
+use std::os::fd::AsFd;
+
+use super::{Context, lock};
+use crate::address::Key;
+use crate::control::{self, Call, Handle, Keyed, Kind, Range, Reply, Request};
+use crate::engine::KeyFault;
+use crate::shm::{Canary, Denial, Span};
+use crate::verbs::{Access, Sge};
+use crate::{VerbError, expect_reply};
+
+impl Context {
+    /// Registers memory, of the process or of the device memory `dm`.
+    ///
+    /// # Safety
+    /// Until it is deregistered, the device may read the range, and write it if `access` says so. Unless it is paged
+    /// on demand, it stays mapped while a posted request names it.
+    pub unsafe fn register(
+        &self,
+        pd: Handle,
+        range: Range,
+        access: Access,
+        dm: Option<Handle>,
+    ) -> Result<Keyed, VerbError> {
+        self.follow_fork()?;
+        expect_reply!(self.call(Call::RegMr { pd, range, access, dm })?, Reply::Keyed)
+    }
+
+    /// Changes a region.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn reregister(
+        &self,
+        mr: Handle,
+        pd: Option<Handle>,
+        range: Option<Range>,
+        access: Option<Access>,
+    ) -> Result<(), VerbError> {
+        self.call(Call::ReregMr { mr, pd, range, access })?;
+        self.settle();
+        Ok(())
+    }
+
+    /// Deregisters a region. On return nothing writes to it any more.
+    pub fn deregister(&self, mr: Handle) -> Result<(), VerbError> {
+        let result = self.destroy(Kind::Mr, mr);
+        self.settle();
+        result.map(drop)
+    }
+
+    /// Where a range of an on-demand region of `pd` is in this process, for prefetching it.
+    pub fn paged_range(&self, pd: Handle, sge: &Sge, writable: bool) -> Result<u64, VerbError> {
+        let (key, range) = (Key(sge.lkey), Span { address: sge.address, length: sge.length.into() });
+        let needed = Access::ON_DEMAND | if writable { Access::LOCAL_WRITE } else { Access::empty() };
+        let opened = self.side.keys().find(key).and_then(|entry| entry.open(range, needed, pd.0, None));
+        opened.map(|span| span.address).map_err(|denial| {
+            let errno = match denial {
+                Denial::Unknown | Denial::NotAnLkey => libc::ENOENT,
+                Denial::Outside { .. } => libc::EFAULT,
+                Denial::Lacks(access) if access.contains(Access::ON_DEMAND) => libc::EINVAL,
+                _ => libc::EPERM,
+            };
+            VerbError::new(errno, format!("lkey {}", KeyFault { key, range, denial }))
+        })
+    }
+
+    /// Takes the regions that are still registered away from the device, before the program closes it.
+    pub fn close(&self) {
+        let canary = lock(&self.canary);
+        if canary.spec().pid == std::process::id() {
+            let _ = control::call(self.connection(), &Request::Close(canary.spec()));
+        }
+    }
+
+    /// Scatters the small messages that wait in completions, while their buffers are still the device's.
+    fn settle(&self) {
+        let cqs: Vec<_> = lock(&self.cqs).values().filter_map(std::sync::Weak::upgrade).collect();
+        cqs.iter().for_each(|cq| cq.settle());
+    }
+
+    /// A daemon may open a device and then fork: the memory that its child registers is the child's.
+    fn follow_fork(&self) -> Result<(), VerbError> {
+        let mut canary = lock(&self.canary);
+        if canary.spec().pid != std::process::id() {
+            let (own, memory) = Canary::plant()?;
+            control::call_with(self.connection(), &Request::Adopt(own.spec()), &[memory.as_fd()])?;
+            *canary = own;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,256 @@
+//! The owner's side of a send queue: it posts, and executes what it can at once.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, MutexGuard};
+
+use rustc_hash::FxHashMap;
+
+use super::peers::OpenRoute;
+use super::{Context, idle, lock};
+use crate::address::Qpn;
+use crate::control::{self, Doorbell, Handle, Request, wire};
+use crate::engine::{Engine, Route, Sender};
+use crate::shm::{Entry, Gate, Holder, Posted, Ref, SqSpec};
+use crate::verbs::{Completion, Destination, Opcode, QpState, SendFlags, Sge, Transport, Verb, WcStatus, Work};
+use crate::{VerbError, require};
+
+/// A send queue.
+pub struct Requester {
+    pub handle: Handle,
+    pub qpn: Qpn,
+    pub transport: Transport,
+    pub signal_all: bool,
+    pub sender: Sender,
+    pub gate: Ref<Gate>,
+    /// The position after the last request whose completion was polled. Only that frees a slot.
+    pub retired: AtomicU32,
+    pub poster: Mutex<Poster>,
+}
+
+/// What the posting thread works with.
+pub struct Poster {
+    tail: u32,
+    engine: Engine,
+    /// The route of the last request, which on a connection is the only one.
+    current: Option<(Destination, Box<OpenRoute>)>,
+    others: FxHashMap<Destination, Box<OpenRoute>>,
+}
+
+enum Attempt {
+    Done,
+    Stale,
+    ForKernel,
+}
+
+impl Poster {
+    pub fn new(context: &Context) -> Self {
+        let engine = Engine::new(context.side.id, context.board.clone());
+        Self { tail: 0, engine, current: None, others: FxHashMap::default() }
+    }
+
+    /// Makes the route to `destination` the current one.
+    #[inline(never)]
+    fn switch(&mut self, context: &Context, requester: &Requester, destination: Destination) -> bool {
+        self.others.extend(self.current.take());
+        let route = self.others.remove(&destination).or_else(|| {
+            let datagram = requester.transport == Transport::Ud;
+            // Multicast is the kernel's, and while it waits for a connection's peer, asking would only add to its work.
+            if if datagram { destination.number == Qpn::MULTICAST.0 } else { requester.sender.queue.is_scheduled() } {
+                return None;
+            }
+            if self.others.len().is_power_of_two() {
+                let _uncancellable = wire::Uncancellable::new();
+                self.others.retain(|_, open| open.route.is_current(&context.board, &requester.gate));
+            }
+            context.resolve(requester.handle, destination)
+        });
+        self.current = route.map(|route| (destination, route));
+        self.current.is_some()
+    }
+
+    #[cold]
+    fn forget_route(&mut self) {
+        let _uncancellable = wire::Uncancellable::new();
+        self.current = None;
+    }
+
+    /// Executes the pending requests. False if one is left for the kernel.
+    #[inline]
+    fn run(&mut self, context: &Context, requester: &Requester) -> bool {
+        let queue = &requester.sender.queue;
+        let (mut position, end) = queue.pending();
+        let mut stale_routes = 0;
+        while position != end {
+            let request = queue.read(position);
+            let destination = request.work.destination;
+            if request.work.opcode.is_local()
+                || self.current.as_ref().is_none_or(|(current, _)| *current != destination)
+                    && !self.switch(context, requester, destination)
+            {
+                return false;
+            }
+            let Some((_, open)) = &self.current else { return false };
+            match attempt(&mut self.engine, context, requester, &open.route, &request) {
+                Attempt::Done => position = position.wrapping_add(1),
+                Attempt::Stale if stale_routes < 4 => {
+                    stale_routes += 1;
+                    self.forget_route();
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+#[inline]
+fn attempt(
+    engine: &mut Engine,
+    context: &Context,
+    requester: &Requester,
+    route: &Route,
+    request: &Posted<'_>,
+) -> Attempt {
+    let sender = &requester.sender;
+    let Some(hazard) = sender.side.header.enter(requester.qpn.0, route.spec.peer, route.spec.object) else {
+        return Attempt::ForKernel;
+    };
+    let outcome = if !route.is_current(&context.board, &requester.gate) {
+        Attempt::Stale
+    } else if let Ok(length) = engine.gather(sender, request)
+        && engine.deliver(sender, route, &request.work, Some(hazard)).is_ok()
+    {
+        engine.complete(sender, &route.send_cq, request, WcStatus::Success, route.spec.packets(length));
+        Attempt::Done
+    } else {
+        Attempt::ForKernel
+    };
+    // Ringing comes before leaving, so that the kernel can tell if a death swallowed an event.
+    while let Some(doorbell) = engine.doorbells.pop() {
+        let _ = context.ring(doorbell);
+    }
+    hazard.leave();
+    outcome
+}
+
+impl Context {
+    /// Checks that this device's queue pairs of a transport have an operation.
+    #[inline]
+    pub fn check_opcode(&self, opcode: Opcode, transport: Transport) -> Result<(), VerbError> {
+        require!(opcode.works_on(transport), EINVAL, "{transport} has no {opcode}");
+        require!(!self.opened.iwarp || opcode.works_on_iwarp(), EINVAL, "iWARP has no {opcode}");
+        require!(self.opened.atomics || !opcode.is_atomic(), EOPNOTSUPP, "the device has no atomics");
+        Ok(())
+    }
+}
+
+impl Requester {
+    #[inline]
+    pub fn batch<'a>(&'a self, context: &'a Context) -> Result<SendBatch<'a>, VerbError> {
+        let watched = context.announce(Verb::PostSend, self.handle)?;
+        let poster = lock(&self.poster);
+        let state = self.gate.state();
+        require!(state > QpState::Rtr, EINVAL, "the QP is in {state}, and sends need RTS");
+        Ok(SendBatch { context, requester: self, watched, end: poster.tail, poster })
+    }
+
+    /// Takes an entry's completion, and frees its slot and those before it.
+    #[inline]
+    pub fn retire(&self, entry: Entry) -> Option<Completion> {
+        let (queue, retired) = (&self.sender.queue, self.retired.load(Relaxed));
+        let position = queue.position_of(entry.slot(), retired);
+        entry.is_for(position).then(|| {
+            let completion = queue.completion(position, self.qpn);
+            self.retired.store(position.wrapping_add(1), Release);
+            completion
+        })
+    }
+
+    /// Forgets every request, after the kernel has discarded them.
+    pub fn clear(&self, poster: &mut Poster) {
+        self.retired.store(poster.tail, Release);
+        poster.forget_route();
+        poster.others.clear();
+    }
+}
+
+/// Requests that are being posted. None takes effect before [`Self::commit`].
+pub struct SendBatch<'a> {
+    context: &'a Context,
+    requester: &'a Requester,
+    poster: MutexGuard<'a, Poster>,
+    watched: bool,
+    end: u32,
+}
+
+impl SendBatch<'_> {
+    #[inline]
+    fn admit(&mut self, work: &mut Work) -> Result<u32, VerbError> {
+        let (requester, opcode) = (self.requester, work.opcode);
+        self.context.check_opcode(opcode, requester.transport)?;
+        let capacity = requester.sender.queue.spec.capacity;
+        require!(
+            self.end.wrapping_sub(requester.retired.load(Acquire)) < capacity,
+            ENOMEM,
+            "the send queue is full: {capacity} requests are posted, and no later completion has been polled"
+        );
+        if requester.signal_all {
+            work.flags |= SendFlags::SIGNALED;
+        }
+        if matches!(requester.transport, Transport::Rc | Transport::Uc) && opcode != Opcode::BindMw {
+            work.destination = Destination::default();
+        }
+        self.end = self.end.wrapping_add(1);
+        Ok(self.end.wrapping_sub(1))
+    }
+
+    /// Adds a request with a gather list.
+    #[inline]
+    pub fn push(&mut self, mut work: Work, list: &[Sge]) -> Result<(), VerbError> {
+        let queue = &self.requester.sender.queue;
+        let SqSpec { max_sge, .. } = queue.spec;
+        require!(list.len() <= max_sge as usize, ENOMEM, "{} gather entries, and the QP takes {max_sge}", list.len());
+        work.flags -= SendFlags::INLINE;
+        queue.write(self.admit(&mut work)?, &work, list);
+        Ok(())
+    }
+
+    /// Adds a request whose data is captured now.
+    #[inline]
+    pub fn push_inline(&mut self, mut work: Work, data: &[u8]) -> Result<(), VerbError> {
+        self.check_inline(data.len())?;
+        require!(!work.opcode.fetches(), EINVAL, "{} can't be inline", work.opcode);
+        work.flags |= SendFlags::INLINE;
+        self.requester.sender.queue.write_inline(self.admit(&mut work)?, &work, data);
+        Ok(())
+    }
+
+    /// Checks that this much inline data fits.
+    #[inline]
+    pub fn check_inline(&self, length: usize) -> Result<(), VerbError> {
+        let SqSpec { max_inline, .. } = self.requester.sender.queue.spec;
+        require!(length <= max_inline as usize, ENOMEM, "{length} bytes inline, and the QP takes {max_inline}");
+        Ok(())
+    }
+
+    /// Posts the requests.
+    #[inline]
+    pub fn commit(mut self) -> Result<(), VerbError> {
+        let (context, requester, queue) = (self.context, self.requester, &self.requester.sender.queue);
+        self.poster.tail = self.end;
+        queue.publish(self.end);
+        idle::reset();
+        if self.watched {
+            return control::call(context.connection(), &Request::Posted(requester.handle)).map(drop);
+        }
+        if queue.try_hold(Holder::Owner) {
+            let drained = self.poster.run(context, requester);
+            queue.let_go();
+            if drained {
+                return Ok(());
+            }
+        }
+        if queue.set_scheduled(true) { Ok(()) } else { context.ring(Doorbell::Send(requester.handle)) }
+    }
+}

@@ -1,0 +1,293 @@
+//! The verbs that go to the kernel, and what they get back.
+
+use serde::{Deserialize, Serialize};
+
+use crate::VerbError;
+use crate::address::{AddressVector, Gid, Key, Lid, Qpn};
+use crate::shm::{BoardSpec, ContextId, MemorySpec, Pushed, RqSpec, SqSpec, Tag};
+use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
+
+/// A kernel object, unique in the fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Handle(pub u32);
+
+/// What a kernel object is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Pd,
+    ParentDomain,
+    Td,
+    Mr,
+    Mw,
+    Dm,
+    Ah,
+    Cq,
+    Srq,
+    Qp,
+    Xrcd,
+}
+
+/// The number of a device's interrupt vectors.
+pub const COMPLETION_VECTORS: u32 = 8;
+
+/// A memory region's range.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Range {
+    pub address: u64,
+    pub length: u64,
+    pub iova: u64,
+}
+
+/// A new completion queue.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct NewCq {
+    pub entries: u32,
+    pub vector: u32,
+    /// The inode of the completion channel.
+    pub channel: Option<u64>,
+    /// What its events carry.
+    pub cookie: u64,
+    pub timestamps: bool,
+    pub parent_domain: Option<Handle>,
+}
+
+/// A new shared receive queue.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct NewSrq {
+    pub pd: Handle,
+    pub max_wr: u32,
+    pub max_sge: u32,
+    /// For XRC: its domain and its completion queue.
+    pub xrc: Option<(Handle, Handle)>,
+    pub cookie: u64,
+    pub tag: Tag,
+}
+
+/// A new queue pair.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NewQp {
+    pub transport: Transport,
+    /// Its PD, or for `XRC_RECV` its XRC domain.
+    pub domain: Handle,
+    pub send_cq: Option<Handle>,
+    pub recv_cq: Option<Handle>,
+    pub srq: Option<Handle>,
+    pub caps: QpCaps,
+    pub signal_all: bool,
+    pub cookie: u64,
+    pub send_tag: Tag,
+    pub receive_tag: Tag,
+}
+
+/// A verb on an open device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Carries the process's memory. The reply carries the arena, the board and the event file.
+    OpenDevice(MemorySpec),
+    QueryDevice,
+    QueryPort(u8),
+    AllocPd,
+    AllocTd,
+    AllocParentDomain {
+        pd: Handle,
+        td: Option<Handle>,
+    },
+    AllocDm {
+        length: u64,
+    },
+    AllocMw {
+        pd: Handle,
+        kind: u32,
+    },
+    RegMr {
+        pd: Handle,
+        range: Range,
+        access: Access,
+        dm: Option<Handle>,
+    },
+    ReregMr {
+        mr: Handle,
+        pd: Option<Handle>,
+        range: Option<Range>,
+        access: Option<Access>,
+    },
+    CreateAh {
+        pd: Handle,
+        av: AddressVector,
+    },
+    /// The reply carries the channel.
+    CreateCompChannel,
+    CreateCq(NewCq),
+    ResizeCq {
+        cq: Handle,
+        entries: u32,
+    },
+    CreateSrq(NewSrq),
+    ModifySrq {
+        srq: Handle,
+        limit: Option<u32>,
+        max_wr: Option<u32>,
+    },
+    QuerySrq(Handle),
+    /// `file` is the device and inode that name a shared domain.
+    OpenXrcd {
+        file: Option<(u64, u64)>,
+        create: bool,
+        exclusive: bool,
+    },
+    CreateQp(NewQp),
+    OpenQp {
+        xrcd: Handle,
+        qpn: Qpn,
+        cookie: u64,
+    },
+    ModifyQp {
+        qp: Handle,
+        attrs: QpAttrs,
+        mask: AttrMask,
+    },
+    QueryQp(Handle),
+    AttachMcast {
+        qp: Handle,
+        gid: Gid,
+        lid: Lid,
+    },
+    DetachMcast {
+        qp: Handle,
+        gid: Gid,
+        lid: Lid,
+    },
+    Destroy(Kind, Handle),
+    /// A verb that the library serves itself, and that the kernel watches.
+    Announce(Verb, Handle),
+}
+
+impl Call {
+    /// The verb, and the object that it acts on if that exists already.
+    pub fn subject(&self) -> (Verb, Option<Handle>) {
+        match *self {
+            Self::OpenDevice(_) => (Verb::OpenDevice, None),
+            Self::QueryDevice => (Verb::QueryDevice, None),
+            Self::QueryPort(_) => (Verb::QueryPort, None),
+            Self::AllocPd => (Verb::AllocPd, None),
+            Self::AllocTd => (Verb::AllocTd, None),
+            Self::AllocParentDomain { .. } => (Verb::AllocParentDomain, None),
+            Self::AllocDm { .. } => (Verb::AllocDm, None),
+            Self::AllocMw { .. } => (Verb::AllocMw, None),
+            Self::RegMr { .. } => (Verb::RegMr, None),
+            Self::ReregMr { mr, .. } => (Verb::ReregMr, Some(mr)),
+            Self::CreateAh { .. } => (Verb::CreateAh, None),
+            Self::CreateCompChannel => (Verb::CreateCompChannel, None),
+            Self::CreateCq(_) => (Verb::CreateCq, None),
+            Self::ResizeCq { cq, .. } => (Verb::ResizeCq, Some(cq)),
+            Self::CreateSrq(_) => (Verb::CreateSrq, None),
+            Self::ModifySrq { srq, .. } => (Verb::ModifySrq, Some(srq)),
+            Self::QuerySrq(srq) => (Verb::QuerySrq, Some(srq)),
+            Self::OpenXrcd { .. } => (Verb::OpenXrcd, None),
+            Self::CreateQp(_) => (Verb::CreateQp, None),
+            Self::OpenQp { .. } => (Verb::OpenQp, None),
+            Self::ModifyQp { qp, .. } => (Verb::ModifyQp, Some(qp)),
+            Self::QueryQp(qp) => (Verb::QueryQp, Some(qp)),
+            Self::AttachMcast { qp, .. } => (Verb::AttachMcast, Some(qp)),
+            Self::DetachMcast { qp, .. } => (Verb::DetachMcast, Some(qp)),
+            Self::Destroy(kind, handle) => (kind.destructor(), Some(handle)),
+            Self::Announce(verb, handle) => (verb, Some(handle)),
+        }
+    }
+}
+
+impl Kind {
+    /// The verb that destroys such an object.
+    pub fn destructor(self) -> Verb {
+        match self {
+            Self::Pd | Self::ParentDomain => Verb::DeallocPd,
+            Self::Td => Verb::DeallocTd,
+            Self::Mr => Verb::DeregMr,
+            Self::Mw => Verb::DeallocMw,
+            Self::Dm => Verb::FreeDm,
+            Self::Ah => Verb::DestroyAh,
+            Self::Cq => Verb::DestroyCq,
+            Self::Srq => Verb::DestroySrq,
+            Self::Qp => Verb::DestroyQp,
+            Self::Xrcd => Verb::CloseXrcd,
+        }
+    }
+
+    /// The name in messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pd => "pd",
+            Self::ParentDomain => "parent domain",
+            Self::Td => "td",
+            Self::Mr => "mr",
+            Self::Mw => "mw",
+            Self::Dm => "dm",
+            Self::Ah => "ah",
+            Self::Cq => "cq",
+            Self::Srq => "srq",
+            Self::Qp => "qp",
+            Self::Xrcd => "xrcd",
+        }
+    }
+}
+
+/// A message to the kernel that gets no reply.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Doorbell {
+    /// The QP has requests that its owner could not execute.
+    Send(Handle),
+    /// The QP or SRQ has a receive that the kernel waits for, or must flush.
+    Receive(Handle),
+    /// A completion queue, perhaps a peer's, has an event to raise.
+    Pushed(Handle, Pushed),
+    /// An SRQ, perhaps a peer's, fell below its limit.
+    SrqLimit(Handle),
+    /// The owner no longer reads the destroyed queue at this offset.
+    Release(u64),
+    /// The library refused a verb itself.
+    Refused(Verb, Option<Handle>, VerbError),
+}
+
+/// An open device.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Opened {
+    pub context: ContextId,
+    pub board: BoardSpec,
+    pub iwarp: bool,
+    pub atomics: bool,
+    /// Whether the kernel wants to hear of [`Doorbell::Refused`].
+    pub reports: bool,
+}
+
+/// A memory region or window.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Keyed {
+    pub handle: Handle,
+    pub key: Key,
+}
+
+/// An address handle.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Addressed {
+    pub handle: Handle,
+    pub path: PathId,
+}
+
+/// A queue pair or a shared receive queue.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Queues {
+    pub handle: Handle,
+    /// The QPN or the SRQ's number.
+    pub number: u32,
+    /// The offset of its gate, which starts its block. `XRC_RECV` has none.
+    pub gate: Option<u64>,
+    pub send: Option<SqSpec>,
+    pub receive: Option<RqSpec>,
+}
+
+/// The events of a destroyed object that the program has read, and must acknowledge.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct EventCounts {
+    pub asynchronous: u32,
+    pub completion: u32,
+}

@@ -1,0 +1,206 @@
+//! The transfer engine: it executes one send request, the responder's half included.
+//!
+//! The posting thread runs it first. If anything is amiss the engine has changed nothing, and the kernel runs the same
+//! code again to wait or to fail. So errors, timers and state changes all have one home.
+
+mod grh;
+mod payload;
+mod receive;
+mod route;
+mod stall;
+
+pub use grh::GrhSpec;
+use payload::Payload;
+pub use route::{Inbox, InboxSpec, Route, RouteSpec, Sender, Side, packets};
+pub use stall::{KeyFault, Stall};
+
+use crate::address::Psn;
+use crate::control::Doorbell;
+use crate::shm::{Board, CompletionRing, ContextId, CopyError, Entry, Hazard, Posted, Pushed, Span};
+use crate::verbs::{Access, Completion, Opcode, SendFlags, Transport, WcStatus, Work, device_clock};
+
+/// How often a posting thread looks at a word that another is using, before it leaves the request to the kernel.
+const PATIENCE: u32 = 2000;
+
+/// One thread's engine.
+pub struct Engine {
+    id: ContextId,
+    board: Board,
+    payload: Payload,
+    /// The responder's side of the copy.
+    remote: Vec<Span>,
+    /// What the kernel must hear of. The caller rings these.
+    pub doorbells: Vec<Doorbell>,
+    /// The last receive completion that the kernel's engine made, for its journal.
+    pub received: Option<Completion>,
+}
+
+impl Engine {
+    pub fn new(id: ContextId, board: Board) -> Self {
+        Self { id, board, payload: Payload::default(), remote: Vec::new(), doorbells: Vec::new(), received: None }
+    }
+
+    fn is_kernel(&self) -> bool {
+        self.id == ContextId::KERNEL
+    }
+
+    /// Checks a request's own buffers, and gives its length.
+    #[inline]
+    pub fn gather(&mut self, sender: &Sender, request: &Posted<'_>) -> Result<u64, Stall> {
+        self.payload.gather(sender, request)?;
+        Ok(self.payload.length)
+    }
+
+    /// The gathered payload of a datagram, for delivering later. Kernel only.
+    pub fn capture(&self) -> Vec<u8> {
+        self.payload.bytes().unwrap_or_default().to_vec()
+    }
+
+    /// Takes a captured payload in place of a gathered one.
+    pub fn restore(&mut self, bytes: &[u8]) {
+        self.payload.restore(bytes);
+    }
+
+    /// Does the responder's half of the gathered request. `hazard` is the posting thread's.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        sender: &Sender,
+        route: &Route,
+        work: &Work,
+        hazard: Option<&Hazard>,
+    ) -> Result<(), Stall> {
+        let (spec, length) = (&route.spec, self.payload.length);
+        if length > spec.max_length.into() {
+            return Err(Stall::TooLong { length, limit: spec.max_length });
+        }
+        match work.opcode {
+            Opcode::Send | Opcode::SendWithImm => self.send(sender, route, work, hazard),
+            // The kernel has invalidated the key by now.
+            Opcode::SendWithInv if self.is_kernel() => self.send(sender, route, work, hazard),
+            Opcode::Write => {
+                self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
+                self.payload.write_in_order(sender, route.memory(), &self.remote).map_err(Stall::of_remote_copy)
+            }
+            Opcode::WriteWithImm => self.write_with_immediate(sender, route, work, hazard),
+            Opcode::Read => {
+                self.open_remote(route, work, Access::REMOTE_READ, hazard)?;
+                self.payload.fetch(sender, route.memory(), &self.remote).map_err(Stall::of_remote_copy)
+            }
+            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => self.atomic(sender, route, work, hazard),
+            Opcode::SendWithInv | Opcode::LocalInv | Opcode::BindMw => Err(Stall::KernelOnly),
+        }?;
+        self.count(route, work, length);
+        Ok(())
+    }
+
+    /// Checks the responder's QP and key, and leaves the range in `self.remote`.
+    #[inline]
+    fn open_remote(
+        &mut self,
+        route: &Route,
+        work: &Work,
+        needed: Access,
+        hazard: Option<&Hazard>,
+    ) -> Result<(), Stall> {
+        if !route.spec.access.contains(needed) {
+            return Err(Stall::QpAccess(needed));
+        }
+        self.remote.clear();
+        // The specification has no key or address checked for an empty range, and UCX flushes with one.
+        if self.payload.length != 0 {
+            let range = Span { address: work.remote_address, length: self.payload.length };
+            let entry = route.peer.keys().find(work.rkey);
+            let opened = entry.and_then(|entry| entry.open(range, needed, route.spec.pd, Some(route.spec.qpn)));
+            self.remote.push(opened.map_err(|denial| Stall::RemoteKey(KeyFault { key: work.rkey, range, denial }))?);
+            hazard.inspect(|hazard| hazard.narrow(work.rkey));
+        }
+        Ok(())
+    }
+
+    fn atomic(&mut self, sender: &Sender, route: &Route, work: &Work, hazard: Option<&Hazard>) -> Result<(), Stall> {
+        if !work.remote_address.is_multiple_of(8) {
+            return Err(Stall::Misaligned(work.remote_address));
+        }
+        let needed = if work.opcode.fetches() { Access::REMOTE_ATOMIC } else { Access::REMOTE_WRITE };
+        self.open_remote(route, work, needed, hazard)?;
+        let lock = self.board.word_lock(route.spec.device, self.remote[0].address).ok_or(Stall::Busy)?;
+        let attempts = if self.is_kernel() { 1 } else { PATIENCE };
+        if !(0..attempts).any(|_| lock.try_lock(self.id) || spin()) {
+            return Err(Stall::Busy);
+        }
+        let (memory, [first, second]) = (route.memory(), work.operands);
+        let modify = || -> Result<[u8; 8], CopyError> {
+            let mut bytes = [0; 8];
+            memory.read_into(&mut bytes, &self.remote)?;
+            let old = u64::from_ne_bytes(bytes);
+            let new = match work.opcode {
+                Opcode::CompareSwap if old == first => second,
+                Opcode::CompareSwap => old,
+                Opcode::FetchAdd => old.wrapping_add(first),
+                _ => first,
+            };
+            if new != old {
+                memory.write(&[Span::of(&new.to_ne_bytes())], &self.remote)?;
+            }
+            Ok(bytes)
+        };
+        let old = modify();
+        lock.unlock();
+        let old = old.map_err(Stall::of_remote_copy)?;
+        if work.opcode.fetches() {
+            // Nothing may stall now, or the kernel would do it all again. On hardware the pages would be pinned.
+            let _ = self.payload.store(sender, &old);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&self, route: &Route, work: &Work, length: u64) {
+        let (spec, packets) = (&route.spec, route.spec.packets(length));
+        let (from, to) =
+            if work.opcode.fetches() { (spec.peer_port, spec.own_port) } else { (spec.own_port, spec.peer_port) };
+        // The kernel counts a datagram as sent once, however many queue pairs it reaches.
+        if !(self.is_kernel() && spec.transport == Transport::Ud) {
+            self.board.count_sent(from, length, packets);
+        }
+        self.board.count_received(to, length, packets);
+    }
+
+    /// Ends a request, with a completion if it is signalled or failed. `packets` advances the sequence number.
+    #[inline]
+    pub fn complete(
+        &mut self,
+        sender: &Sender,
+        cq: &CompletionRing,
+        request: &Posted<'_>,
+        status: WcStatus,
+        packets: u32,
+    ) {
+        let (queue, failed) = (&sender.queue, status != WcStatus::Success);
+        let signalled = failed || request.work.flags.contains(SendFlags::SIGNALED);
+        let timestamp = if signalled && cq.spec.timestamps { device_clock() } else { 0 };
+        let length = if failed || packets == 0 { 0 } else { self.payload.length as u32 };
+        queue.set_psn(Psn(queue.psn().0.wrapping_add(packets)));
+        queue.finish(request, status, length, timestamp);
+        if signalled {
+            self.publish(cq, Entry::new(sender.tag, queue.slot(request.position), request.position), failed);
+        }
+    }
+
+    /// Publishes a completion.
+    #[inline]
+    pub fn publish(&mut self, cq: &CompletionRing, entry: Entry, solicited: bool) {
+        match cq.push(entry, solicited) {
+            Pushed::Quietly => {}
+            news => self.doorbells.push(Doorbell::Pushed(cq.spec.handle, news)),
+        }
+    }
+}
+
+/// One round of a short wait. Always false, for use in a condition.
+#[inline]
+fn spin() -> bool {
+    std::hint::spin_loop();
+    false
+}

@@ -1,0 +1,190 @@
+//! The requester's side of a copy: inline data, this process's buffers, or in the kernel another process's.
+
+use super::{KeyFault, Sender, Stall};
+use crate::address::Key;
+use crate::shm::{CopyError, Memory, Posted, Span};
+use crate::verbs::{Access, MAX_INLINE, Opcode, SendFlags};
+
+/// The kernel reads a payload of up to a datagram's size at once.
+const EAGER: usize = 4096;
+/// It moves longer ones through a buffer of this size.
+const BOUNCE: usize = 256 << 10;
+/// The end of a write that lands in a write of its own, for programs that poll it.
+const TAIL: u64 = 8;
+
+/// A request's checked buffers.
+#[derive(Default)]
+pub struct Payload {
+    pub length: u64,
+    /// Whether the bytes are at the start of `buffer`, rather than at `spans`.
+    buffered: bool,
+    /// Whether `spans` may be unmapped, as on-demand paging allows.
+    pageable: bool,
+    buffer: Vec<u8>,
+    spans: Vec<Span>,
+    here: Vec<Span>,
+    there: Vec<Span>,
+}
+
+impl Payload {
+    #[inline]
+    fn buffer(&mut self, size: usize) -> &mut [u8] {
+        if self.buffer.len() < size {
+            self.buffer.resize(size, 0);
+        }
+        &mut self.buffer[..size]
+    }
+
+    #[inline]
+    pub fn gather(&mut self, sender: &Sender, request: &Posted<'_>) -> Result<(), Stall> {
+        let work = &request.work;
+        self.spans.clear();
+        (self.length, self.buffered, self.pageable) = (0, false, false);
+        if work.opcode == Opcode::AtomicWrite {
+            self.length = 8;
+            return Ok(());
+        }
+        if work.flags.contains(SendFlags::INLINE) && !work.opcode.fetches() {
+            let buffer = self.buffer(MAX_INLINE).try_into().expect("the buffer has the size that was asked for");
+            (self.length, self.buffered) = (request.read_inline(buffer) as u64, true);
+            return Ok(());
+        }
+        let needed = match work.opcode {
+            Opcode::Read => sender.sink_access,
+            opcode if opcode.fetches() => Access::LOCAL_WRITE,
+            _ => Access::empty(),
+        };
+        // A ConnectX leaves empty entries out, so their keys don't matter.
+        for sge in request.list().filter(|sge| sge.length != 0) {
+            let (key, range) = (Key(sge.lkey), Span { address: sge.address, length: sge.length.into() });
+            let fault = |denial| Stall::LocalKey(KeyFault { key, range, denial });
+            let entry = sender.side.keys().find(key).map_err(fault)?;
+            self.spans.push(entry.open(range, needed, sender.pd, None).map_err(fault)?);
+            self.pageable |= entry.access.contains(Access::ON_DEMAND);
+            self.length += range.length;
+        }
+        if work.opcode.is_atomic() && self.length != 8 {
+            return Err(Stall::AtomicLength(self.length));
+        }
+        match &sender.side.memory {
+            Some(memory) if !work.opcode.fetches() && self.length <= EAGER as u64 => self.read_eagerly(memory),
+            _ => Ok(()),
+        }
+    }
+
+    fn read_eagerly(&mut self, memory: &Memory) -> Result<(), Stall> {
+        self.buffer(EAGER);
+        self.buffered = true;
+        memory.read_into(&mut self.buffer[..self.length as usize], &self.spans).map_err(|_| Stall::LocalMemory)
+    }
+
+    pub fn restore(&mut self, bytes: &[u8]) {
+        self.buffer(bytes.len()).copy_from_slice(bytes);
+        (self.length, self.buffered) = (bytes.len() as u64, true);
+    }
+
+    /// The bytes, if they are at hand.
+    #[inline]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        self.buffered.then(|| &self.buffer[..self.length as usize])
+    }
+
+    /// Copies a payload that fills `out` there, if that takes no system call.
+    #[inline]
+    pub fn copy_small(&self, sender: &Sender, out: &mut [u8]) -> bool {
+        if let Some(bytes) = self.bytes() {
+            out.copy_from_slice(bytes);
+        } else if sender.side.memory.is_none() && !self.pageable {
+            let mut done = 0;
+            for span in &self.spans {
+                // SAFETY: the span is this process's registered memory, which stays mapped while it is posted.
+                done += unsafe { span.load(&mut out[done..]) };
+            }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Copies `prefix` and then the payload to `there`, with the last `tail` bytes in a write of their own.
+    #[inline]
+    pub fn write(
+        &mut self,
+        sender: &Sender,
+        to: &Memory,
+        there: &[Span],
+        prefix: &[u8],
+        tail: u64,
+    ) -> Result<(), CopyError> {
+        let buffered = self.bytes().map(|bytes| [Span::of(bytes)]);
+        let source = match (&buffered, &sender.side.memory) {
+            (Some(span), _) => &span[..],
+            (None, None) => &self.spans[..],
+            (None, Some(from)) => return self.relay(from, to, there, true),
+        };
+        if prefix.is_empty() && tail == 0 {
+            return to.write(source, there);
+        }
+        let body = self.length - tail;
+        self.here.clear();
+        self.here.extend(Span::window(&[Span::of(prefix)], 0, u64::MAX));
+        self.here.extend(Span::window(source, 0, body).chain(Span::window(source, body, tail)));
+        let body = body + prefix.len() as u64;
+        self.there.clear();
+        self.there.extend(Span::window(there, 0, body).chain(Span::window(there, body, tail)));
+        to.write(&self.here, &self.there)
+    }
+
+    /// Copies the payload of an RDMA write.
+    #[inline]
+    pub fn write_in_order(&mut self, sender: &Sender, to: &Memory, there: &[Span]) -> Result<(), CopyError> {
+        self.write(sender, to, there, &[], if self.length > TAIL { TAIL } else { 0 })
+    }
+
+    /// Fills the request's buffers from `there`.
+    pub fn fetch(&mut self, sender: &Sender, from: &Memory, there: &[Span]) -> Result<(), CopyError> {
+        match &sender.side.memory {
+            // SAFETY: the spans are memory that the program registered for writing, and posted.
+            None => unsafe { from.read(&self.spans, there) },
+            Some(own) => self.relay(own, from, there, false),
+        }
+    }
+
+    /// Fills the request's buffers with `bytes`.
+    pub fn store(&mut self, sender: &Sender, mut bytes: &[u8]) -> Result<(), CopyError> {
+        if let Some(own) = &sender.side.memory {
+            return own.write(&[Span::of(bytes)], &self.spans);
+        }
+        for span in &self.spans {
+            let (now, later) = bytes.split_at(span.length as usize);
+            // SAFETY: the span is memory that the program registered for writing, and posted.
+            unsafe { span.store(0, now) };
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    /// Copies between two other processes, through this one. The last bytes make a round of their own.
+    fn relay(&mut self, own: &Memory, peer: &Memory, there: &[Span], outward: bool) -> Result<(), CopyError> {
+        self.buffer(BOUNCE);
+        let mut done = 0;
+        while done < self.length {
+            let left = self.length - done;
+            let step = if left > TAIL { (left - TAIL).min(BOUNCE as u64) } else { left };
+            self.here.clear();
+            self.here.extend(Span::window(&self.spans, done, step));
+            self.there.clear();
+            self.there.extend(Span::window(there, done, step));
+            let bytes = &mut self.buffer[..step as usize];
+            if outward {
+                own.read_into(bytes, &self.here).map_err(|_| CopyError::Here)?;
+                peer.write(&[Span::of(bytes)], &self.there)?;
+            } else {
+                peer.read_into(bytes, &self.there)?;
+                own.write(&[Span::of(bytes)], &self.here).map_err(|_| CopyError::Here)?;
+            }
+            done += step;
+        }
+        Ok(())
+    }
+}

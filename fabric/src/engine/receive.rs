@@ -1,0 +1,204 @@
+//! The requests that consume a receive.
+
+use super::{Engine, Inbox, KeyFault, PATIENCE, Route, Sender, Stall, spin};
+use crate::address::Key;
+use crate::control::Doorbell;
+use crate::shm::{Claim, CopyError, Entry, Hazard, Next, SCATTER_MAX, Span};
+use crate::verbs::{
+    Access, Completion, GRH_SIZE, Opcode, SendFlags, Transport, WcFlags, WcOpcode, WcStatus, Work, device_clock,
+};
+
+/// A receive whose scatter list was checked.
+struct Opened {
+    /// Whether its first buffer takes the whole message, at the address that the program gave.
+    plain: bool,
+    only_key: Option<Key>,
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        sender: &Sender,
+        route: &Route,
+        work: &Work,
+        hazard: Option<&Hazard>,
+    ) -> Result<(), Stall> {
+        let (spec, length) = (&route.spec, self.payload.length);
+        let datagram = spec.transport == Transport::Ud;
+        if datagram {
+            let sent = Some(work.operands[0] as u32).filter(|qkey| qkey >> 31 == 0).unwrap_or(spec.own_qkey);
+            if sent != spec.qkey {
+                return Err(Stall::Qkey { sent, expected: spec.qkey });
+            }
+        }
+        let reserved = if datagram { GRH_SIZE } else { 0 };
+        let grh = spec.grh.map(|grh| grh.bytes(length));
+        let prefix = grh.as_ref().map_or(&[][..], |grh| grh);
+        let (skip, needed) = ((reserved - prefix.len()) as u64, reserved as u64 + length);
+
+        route.inbox.cq.prefetch();
+        let (claim, opened) =
+            self.take_receive(route, hazard, |engine, claim| engine.open_receive(route, claim, skip, needed))?;
+        let mut small = [0; SCATTER_MAX];
+        let mut riding = prefix.len() + length as usize;
+        if opened.plain && riding <= SCATTER_MAX && self.payload.copy_small(sender, &mut small[prefix.len()..riding]) {
+            if let Some(grh) = &grh {
+                small[..GRH_SIZE].copy_from_slice(grh);
+            }
+        } else {
+            riding = 0;
+            hazard.zip(opened.only_key).inspect(|(hazard, key)| hazard.narrow(*key));
+            if let Err(error) = self.payload.write(sender, route.memory(), &self.remote, prefix, 0) {
+                let stall = if error == CopyError::There { Stall::ReceiveMemory } else { Stall::of_remote_copy(error) };
+                return Err(self.give_up(route, claim, stall));
+            }
+        }
+
+        let mut completion = Self::arrival(route, WcOpcode::Recv, needed);
+        completion.flags.set(WcFlags::GRH, grh.is_some());
+        match work.opcode {
+            Opcode::SendWithImm => {
+                (completion.flags, completion.immediate) = (completion.flags | WcFlags::WITH_IMM, work.immediate)
+            }
+            Opcode::SendWithInv => (completion.flags, completion.immediate) = (WcFlags::WITH_INV, work.rkey.0),
+            _ => {}
+        }
+        let solicited = work.flags.contains(SendFlags::SOLICITED);
+        self.finish_receive(&route.inbox, claim, completion, (skip as u8, &small[..riding]), solicited);
+        Ok(())
+    }
+
+    pub(super) fn write_with_immediate(
+        &mut self,
+        sender: &Sender,
+        route: &Route,
+        work: &Work,
+        hazard: Option<&Hazard>,
+    ) -> Result<(), Stall> {
+        self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
+        let (claim, ()) = self.take_receive(route, hazard, |_, _| Ok(()))?;
+        if let Err(error) = self.payload.write_in_order(sender, route.memory(), &self.remote) {
+            return Err(self.give_up(route, claim, Stall::of_remote_copy(error)));
+        }
+        let mut completion = Self::arrival(route, WcOpcode::RecvWriteWithImm, self.payload.length);
+        (completion.flags, completion.immediate) = (WcFlags::WITH_IMM, work.immediate);
+        self.finish_receive(&route.inbox, claim, completion, (0, &[]), work.flags.contains(SendFlags::SOLICITED));
+        Ok(())
+    }
+
+    #[inline]
+    fn arrival(route: &Route, opcode: WcOpcode, length: u64) -> Completion {
+        let spec = &route.spec;
+        Completion {
+            byte_len: length as u32,
+            source_qpn: spec.own_qpn,
+            slid: spec.slid,
+            sl: spec.sl,
+            dlid_path_bits: spec.dlid_path_bits,
+            ..Completion::new(WcStatus::Success, opcode, spec.qpn)
+        }
+    }
+
+    /// Claims the next receive if `check` passes it. Only the kernel claims one that fails, to complete it in error.
+    #[inline]
+    fn take_receive<T>(
+        &mut self,
+        route: &Route,
+        hazard: Option<&Hazard>,
+        check: impl Fn(&mut Self, Claim) -> Result<T, Stall>,
+    ) -> Result<(Claim, T), Stall> {
+        let queue = &route.inbox.queue;
+        for _ in 0..if self.is_kernel() { 16 } else { PATIENCE } {
+            let claim = match queue.next() {
+                Next::Ready(claim) => claim,
+                Next::Empty => return Err(Stall::NoReceive),
+                Next::Busy(_) => {
+                    spin();
+                    continue;
+                }
+            };
+            let checked = match check(self, claim) {
+                Err(stall) if !self.is_kernel() => return Err(stall),
+                checked => checked,
+            };
+            hazard.inspect(|hazard| hazard.note(claim));
+            if queue.claim(claim, self.id) {
+                return checked.map(|checked| (claim, checked)).map_err(|stall| self.give_up(route, claim, stall));
+            }
+        }
+        Err(Stall::Busy)
+    }
+
+    /// Checks as much of a scatter list as `needed` bytes use, and leaves those after `skip` in `self.remote`.
+    #[inline]
+    fn open_receive(&mut self, route: &Route, claim: Claim, skip: u64, needed: u64) -> Result<Opened, Stall> {
+        let mut opened = Opened { plain: false, only_key: None };
+        let mut room = 0;
+        self.remote.clear();
+        for (index, sge) in route.inbox.queue.list(claim).enumerate() {
+            let (key, range) =
+                (Key(sge.lkey), Span { address: sge.address, length: u64::from(sge.length).min(needed - room) });
+            if range.length == 0 {
+                continue;
+            }
+            let fault = |denial| Stall::ReceiveKey(KeyFault { key, range, denial });
+            let entry = route.peer.keys().find(key).map_err(fault)?;
+            let span = entry.open(range, Access::LOCAL_WRITE, route.inbox.spec.pd, None).map_err(fault)?;
+            opened.plain = index == 0 && span == range && !entry.access.contains(Access::ON_DEMAND);
+            opened.only_key = (room == 0).then_some(key);
+            self.remote.extend(Span::window(&[span], skip.saturating_sub(room), u64::MAX));
+            room += range.length;
+        }
+        if room < needed {
+            return Err(Stall::ReceiveShort { needed, room, datagram: route.spec.transport == Transport::Ud });
+        }
+        Ok(opened)
+    }
+
+    /// Ends a claim that can't succeed.
+    #[cold]
+    fn give_up(&mut self, route: &Route, claim: Claim, stall: Stall) -> Stall {
+        match stall.receive_status().filter(|_| self.is_kernel()) {
+            Some(status) => {
+                let completion = Completion::new(status, WcOpcode::Recv, route.spec.qpn);
+                self.finish_receive(&route.inbox, claim, completion, (0, &[]), true);
+            }
+            None => self.return_receive(&route.inbox, claim),
+        }
+        stall
+    }
+
+    /// Makes a claimed receive available again.
+    pub fn return_receive(&mut self, inbox: &Inbox, claim: Claim) {
+        if inbox.queue.abandon(claim) {
+            self.publish(&inbox.cq, Entry::new(inbox.spec.tag, claim.slot, claim.position), true);
+            inbox.queue.pass(claim.position);
+        }
+    }
+
+    /// Completes a claimed receive. `riding` is the payload that `poll_cq` scatters, after its offset.
+    #[inline]
+    pub fn finish_receive(
+        &mut self,
+        inbox: &Inbox,
+        claim: Claim,
+        mut completion: Completion,
+        riding: (u8, &[u8]),
+        solicited: bool,
+    ) {
+        let queue = &inbox.queue;
+        if inbox.cq.spec.timestamps {
+            completion.timestamp = device_clock();
+        }
+        if self.is_kernel() {
+            self.received = Some(Completion { wr_id: queue.wr_id(claim), ..completion });
+        }
+        if queue.spec.shared && queue.reached_limit(claim) {
+            self.doorbells.push(Doorbell::SrqLimit(inbox.spec.owner));
+        }
+        queue.finish(claim, &completion, riding.0, riding.1);
+        self.publish(&inbox.cq, Entry::new(inbox.spec.tag, claim.slot, claim.position), solicited);
+        queue.pass(claim.position);
+    }
+}

@@ -1,0 +1,145 @@
+//! The words of a fault.
+
+use super::{Effect, Error, Fault, Plan, Rule, Trigger, values};
+use crate::address::{Lid, Pkey};
+use crate::cm::Injected;
+use crate::topology::{Link, Topology};
+
+/// One kind of fault, for help texts.
+pub struct Synopsis {
+    pub name: &'static str,
+    pub arguments: &'static str,
+    pub summary: &'static str,
+}
+
+const fn synopsis(name: &'static str, arguments: &'static str, summary: &'static str) -> Synopsis {
+    Synopsis { name, arguments, summary }
+}
+
+/// Every kind of fault.
+pub const SYNOPSES: &[Synopsis] = &[
+    synopsis("link-down", "NODE/DEV/PORT", "Pull the cable"),
+    synopsis("link-up", "NODE/DEV/PORT", "Make the port active"),
+    synopsis("remove", "NODE/DEV", "Unplug the device"),
+    synopsis("add", "NODE/DEV", "Plug it back in"),
+    synopsis("partition", "NODE[,NODE...] NODE[,NODE...]", "Drop the RDMA packets between two sets of nodes"),
+    synopsis("heal", "", "End every partition"),
+    synopsis("crash", "NODE", "Silence the node and kill its processes"),
+    synopsis("boot", "NODE", "Bring a crashed node back"),
+    synopsis("lid", "NODE/DEV/PORT LID", "Change the port's LID"),
+    synopsis("gid", "NODE/DEV/PORT INDEX GID|none", "Change a slot of the GID table"),
+    synopsis("pkey", "NODE/DEV/PORT INDEX PKEY", "Change a slot of the pkey table"),
+    synopsis("fail-verb", "WHERE VERB ERRNO", "Fail calls of a verb"),
+    synopsis("fail-request", "WHERE STATUS", "Complete send requests with an error"),
+    synopsis("loss", "WHERE", "Lose datagrams"),
+    synopsis("reorder", "WHERE", "Let the next datagram overtake"),
+    synopsis("delay", "WHERE TIME", "Execute send requests, and read their buffers, that much later"),
+    synopsis("cm-reject", "WHERE", "Have rdma_cm connection requests rejected"),
+    synopsis("cm-timeout", "WHERE", "Leave rdma_cm connection requests unanswered"),
+    synopsis("clear", "", "Disarm every fault that takes WHERE"),
+];
+
+const OPTIONS: [&str; 4] = ["--after", "--for", "--nth", "--rate"];
+
+/// The words of a line.
+pub fn split(line: &str) -> Vec<String> {
+    line.split_whitespace().map(Into::into).collect()
+}
+
+/// Parts the values of [`OPTIONS`] from the other words.
+fn take_options(words: &[String]) -> Result<(Vec<&str>, [Option<&str>; 4]), Error> {
+    let (mut plain, mut options, mut words) = (Vec::new(), [None; 4], words.iter().map(String::as_str));
+    while let Some(word) = words.next() {
+        if !word.starts_with("--") {
+            plain.push(word);
+            continue;
+        }
+        let (name, value) =
+            word.split_once('=').map_or_else(|| (word, words.next()), |(name, value)| (name, Some(value)));
+        let index = OPTIONS
+            .iter()
+            .position(|option| *option == name)
+            .ok_or_else(|| values::unknown("option", name, OPTIONS))?;
+        if options[index].replace(value.ok_or_else(|| Error(format!("{name} needs a value")))?).is_some() {
+            return Err(Error(format!("{name} is given twice")));
+        }
+    }
+    Ok((plain, options))
+}
+
+/// Reads a fault, and checks it against a topology.
+pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
+    let (plain, [after, lasting, nth, rate]) = take_options(words)?;
+    let (name, arguments) = plain.split_first().map_or(("", &[][..]), |(name, arguments)| (*name, arguments));
+    let kind = SYNOPSES.iter().find(|kind| kind.name.eq_ignore_ascii_case(name));
+    let kind = kind.ok_or_else(|| values::unknown("fault", name, SYNOPSES.iter().map(|kind| kind.name)))?;
+    if arguments.len() != kind.arguments.split_whitespace().count() {
+        return Err(Error(format!("usage: {} {}", kind.name, kind.arguments).trim_end().into()));
+    }
+    let trigger = match (nth, rate) {
+        (Some(_), Some(_)) => return Err(Error("--nth and --rate exclude each other".into())),
+        (Some(nth), None) => Trigger::Nth(values::number("--nth", nth, 1..=u32::MAX.into())?),
+        (None, Some(rate)) => Trigger::Chance(values::rate(rate)?),
+        (None, None) => Trigger::Always,
+    };
+    let fault = match effect(kind.name, arguments)? {
+        Some(effect) => Fault::Rule(Rule { scope: values::scope(arguments[0], topology)?, effect, trigger }),
+        None if trigger != Trigger::Always => {
+            return Err(Error(format!("{} takes neither --nth nor --rate", kind.name)));
+        }
+        None => change(kind.name, arguments, topology)?,
+    };
+    if lasting.is_some() && matches!(fault, Fault::Heal | Fault::Boot(_) | Fault::Clear) {
+        return Err(Error(format!("{} can't be undone, so it takes no --for", kind.name)));
+    }
+    Ok(Plan {
+        fault,
+        after: after.map(values::duration).transpose()?,
+        lasting: lasting.map(values::duration).transpose()?,
+    })
+}
+
+fn effect(name: &str, arguments: &[&str]) -> Result<Option<Effect>, Error> {
+    Ok(Some(match name {
+        "fail-verb" => Effect::FailVerb(values::verb(arguments[1])?, values::errno(arguments[2])?),
+        "fail-request" => Effect::FailRequest(values::status(arguments[1])?),
+        "loss" => Effect::Loss,
+        "reorder" => Effect::Reorder,
+        "delay" => Effect::Delay(values::duration(arguments[1])?),
+        "cm-reject" => Effect::Connection(Injected::Reject),
+        "cm-timeout" => Effect::Connection(Injected::Timeout),
+        _ => return Ok(None),
+    }))
+}
+
+fn change(name: &str, arguments: &[&str], topology: &Topology) -> Result<Fault, Error> {
+    let port = || values::port(arguments[0], topology);
+    let slot = |table: &str, length: u32| match length {
+        0 => Err(Error(format!("{} has no {table} table", arguments[0]))),
+        _ => Ok(values::number("INDEX", arguments[1], 0..=u64::from(length) - 1)? as usize),
+    };
+    Ok(match name {
+        "link-down" | "link-up" => Fault::Link(port()?, name == "link-up"),
+        "remove" | "add" => Fault::Device(values::device(arguments[0], topology)?, name == "add"),
+        "crash" => Fault::Crash(values::node(arguments[0], topology)?),
+        "boot" => Fault::Boot(values::node(arguments[0], topology)?),
+        "partition" => {
+            let sides = [values::nodes(arguments[0], topology)?, values::nodes(arguments[1], topology)?];
+            if let Some(both) = sides[0].iter().find(|node| sides[1].contains(node)) {
+                return Err(Error(format!("{} is on both sides of the partition", topology.node(*both).name)));
+            }
+            Fault::Partition(sides)
+        }
+        "lid" if topology.port(port()?).link != Link::Infiniband => {
+            return Err(Error(format!("{} is no InfiniBand port, so it has no LID", arguments[0])));
+        }
+        "lid" => Fault::Lid(port()?, Lid(values::number("LID", arguments[1], 1..=0xbfff)? as u16)),
+        "gid" => Fault::Gid(port()?, slot("GID", topology.port(port()?).gid_table_len)?, values::gid(arguments[2])?),
+        "pkey" => {
+            let index = slot("pkey", topology.port(port()?).pkey_table_len.into())?;
+            Fault::Pkey(port()?, index, Pkey(values::number("PKEY", arguments[2], 0..=0xffff)? as u16))
+        }
+        "heal" => Fault::Heal,
+        _ => Fault::Clear,
+    })
+}

@@ -1,0 +1,116 @@
+//! The values in a fault's words. Each refusal lists the valid choices.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::{Error, Scope};
+use crate::address::Gid;
+use crate::topology::{DeviceId, NodeId, PortId, Topology};
+use crate::verbs::{Verb, WcStatus};
+
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub fn unknown<T: AsRef<str>>(what: &str, word: &str, choices: impl IntoIterator<Item = T>) -> Error {
+    let choices: Vec<String> = choices.into_iter().map(|choice| choice.as_ref().into()).collect();
+    Error(format!("unknown {what} \"{word}\"; the choices are: {}", choices.join(", ")))
+}
+
+pub fn node(word: &str, topology: &Topology) -> Result<NodeId, Error> {
+    topology.node_named(word).map_err(|error| Error(error.to_string()))
+}
+
+pub fn nodes(word: &str, topology: &Topology) -> Result<Vec<NodeId>, Error> {
+    word.split(',').map(|name| node(name, topology)).collect()
+}
+
+/// `NODE/DEVICE`, or `NODE` if it has one device.
+pub fn device(word: &str, topology: &Topology) -> Result<DeviceId, Error> {
+    let (node_name, name) = word.split_once('/').map_or((word, None), |(node, name)| (node, Some(name)));
+    let node = node(node_name, topology)?;
+    let devices = &topology.node(node).devices;
+    let index = match name {
+        Some(name) => devices.iter().position(|device| device.name == name),
+        None => (devices.len() == 1).then_some(0),
+    };
+    let choices = devices.iter().map(|device| format!("{node_name}/{}", device.name));
+    index.map(|index| DeviceId { node, index }).ok_or_else(|| unknown("device", word, choices))
+}
+
+/// `NODE/DEVICE/PORT`; the parts that leave no choice may be left out.
+pub fn port(word: &str, topology: &Topology) -> Result<PortId, Error> {
+    let split = word.rsplit_once('/').filter(|(device, _)| device.contains('/'));
+    let device = device(split.map_or(word, |(device, _)| device), topology)?;
+    let count = topology.device(device).ports.len() as u8;
+    let number = split.map_or((count == 1).then_some(1), |(_, number)| number.parse().ok());
+    let choices = (1..=count).map(|number| topology.port_name(PortId { device, number }));
+    let port = number.filter(|number| (1..=count).contains(number)).map(|number| PortId { device, number });
+    port.ok_or_else(|| unknown("port", word, choices))
+}
+
+pub fn scope(word: &str, topology: &Topology) -> Result<Scope, Error> {
+    match word {
+        "all" if topology.find_node(word).is_none() => Ok(Scope::All),
+        _ if word.contains('/') => device(word, topology).map(Scope::Device),
+        _ => node(word, topology).map(Scope::Node).map_err(|Error(error)| Error(format!("{error}; or all"))),
+    }
+}
+
+/// Decimal or `0x` hexadecimal.
+pub fn number(what: &str, word: &str, range: std::ops::RangeInclusive<u64>) -> Result<u64, Error> {
+    let hexadecimal = word.strip_prefix("0x").or(word.strip_prefix("0X"));
+    let number = hexadecimal.map_or_else(|| word.parse(), |digits| u64::from_str_radix(digits, 16));
+    let (least, most) = (range.start(), range.end());
+    let refusal = || Error(format!("{what} is \"{word}\", and must be a number from {least} to {most}"));
+    number.ok().filter(|number| range.contains(number)).ok_or_else(refusal)
+}
+
+pub fn duration(word: &str) -> Result<Duration, Error> {
+    let units = [("ms", 1e-3), ("us", 1e-6), ("µs", 1e-6), ("s", 1.0), ("min", 60.0), ("m", 60.0)];
+    let seconds = units.iter().find_map(|(unit, size)| Some(word.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+    let duration =
+        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).filter(|duration| *duration <= LONGEST);
+    duration.ok_or_else(|| Error(format!("\"{word}\" is no duration; write one like 500us, 20ms, 1.5s or 2min")))
+}
+
+pub fn rate(word: &str) -> Result<f64, Error> {
+    let rate = word
+        .strip_suffix('%')
+        .map_or_else(|| word.parse(), |percent| percent.parse().map(|percent: f64| percent / 100.0));
+    let refusal = || Error(format!("\"{word}\" is no rate; write one from 0 to 1, or from 0% to 100%"));
+    rate.ok().filter(|rate| (0.0..=1.0).contains(rate)).ok_or_else(refusal)
+}
+
+pub fn gid(word: &str) -> Result<Option<Gid>, Error> {
+    if word.eq_ignore_ascii_case("none") {
+        return Ok(None);
+    }
+    let address: IpAddr =
+        word.parse().map_err(|_| Error(format!("\"{word}\" is no GID; write an IPv6 or IPv4 address, or none")))?;
+    Ok((!address.is_unspecified()).then(|| Gid::from_ip(address)))
+}
+
+/// In any letter case, with or without the prefix that C has.
+fn is_named(word: &str, prefix: &str, name: &str) -> bool {
+    let word = word.to_ascii_lowercase().replace('-', "_");
+    word.strip_prefix(prefix).unwrap_or(&word).eq_ignore_ascii_case(name)
+}
+
+pub fn verb(word: &str) -> Result<Verb, Error> {
+    let found = Verb::ALL.iter().copied().find(|verb| is_named(word, "ibv_", verb.name()));
+    found.ok_or_else(|| unknown("verb", word, Verb::ALL.iter().map(|verb| verb.name())))
+}
+
+pub fn status(word: &str) -> Result<WcStatus, Error> {
+    let errors = || WcStatus::ALL.iter().copied().filter(|status| *status != WcStatus::Success);
+    let found = errors().find(|status| is_named(word, "ibv_wc_", status.name()) || word.parse() == Ok(*status as u8));
+    found.ok_or_else(|| unknown("status", word, errors().map(WcStatus::name)))
+}
+
+pub fn errno(word: &str) -> Result<i32, Error> {
+    let known = || (1..=133).filter(|errno| Errno::from_raw(*errno) != Errno::UnknownErrno);
+    let name = |errno| format!("{:?}", Errno::from_raw(errno));
+    let found = known().find(|errno| word.eq_ignore_ascii_case(&name(*errno)) || word.parse() == Ok(*errno));
+    found.ok_or_else(|| unknown("errno", word, known().map(name)))
+}

@@ -1,0 +1,120 @@
+//! Completion queues.
+
+use super::Kernel;
+use super::context::unmappable;
+use super::grace::Users;
+use crate::control::{COMPLETION_VECTORS, EventCounts, Handle, Kind, NewCq};
+use crate::shm::{Block, CompletionRing, ContextId, CqSpec, Pushed};
+use crate::verbs::AsyncEvent;
+use crate::{VerbError, require};
+
+/// What a ConnectX locks for each entry.
+const ENTRY_SIZE: u64 = 64;
+
+pub struct Cq {
+    pub ring: CompletionRing,
+    /// Whether it has overrun. Nothing completes on it after that.
+    pub failed: bool,
+    context: ContextId,
+    block: Block,
+    channel: Option<u64>,
+    cookie: u64,
+}
+
+impl Kernel {
+    /// A ConnectX's ring is the next power of two above the entries asked for.
+    fn cq_capacity(&self, id: ContextId, entries: u32) -> Result<u32, VerbError> {
+        let most = self.device(id).limits.max_cqe;
+        require!(
+            (1..=most).contains(&entries),
+            EINVAL,
+            "cqe is {entries}, and must be from 1 to the device's max_cqe, {most}"
+        );
+        Ok((entries + 1).next_power_of_two())
+    }
+
+    fn new_ring(&mut self, id: ContextId, spec: CqSpec) -> Result<(CompletionRing, Block), VerbError> {
+        let context = self.context_mut(id);
+        let block = context.allocate(CompletionRing::size(spec.capacity))?;
+        let ring = CompletionRing::open(&context.side.arena, CqSpec { offset: block.offset, ..spec });
+        Ok((ring.ok_or_else(unmappable)?, block))
+    }
+
+    pub(super) fn create_cq(&mut self, id: ContextId, new: NewCq) -> Result<CqSpec, VerbError> {
+        let capacity = self.cq_capacity(id, new.entries)?;
+        require!(
+            new.vector < COMPLETION_VECTORS,
+            EINVAL,
+            "comp_vector is {}, and the device has {COMPLETION_VECTORS}",
+            new.vector
+        );
+        let known = new.channel.is_none_or(|inode| self.contexts[&id].channels.contains_key(&inode));
+        require!(known, EINVAL, "the completion channel belongs to another context");
+        new.parent_domain.map_or(Ok(()), |pd| self.objects.check(id, Kind::ParentDomain, pd))?;
+        let handle =
+            self.create_object(id, Kind::Cq, new.parent_domain.as_slice(), u64::from(capacity) * ENTRY_SIZE)?;
+        let spec = CqSpec { handle, offset: 0, capacity, timestamps: new.timestamps };
+        let (ring, block) = self.new_ring(id, spec).inspect_err(|_| self.forget_object(handle))?;
+        let spec = ring.spec;
+        self.cqs
+            .insert(handle, Cq { ring, failed: false, context: id, block, channel: new.channel, cookie: new.cookie });
+        Ok(spec)
+    }
+
+    /// Moves the producers to a new ring. The owner reads the old one to its end first.
+    pub(super) fn resize_cq(&mut self, id: ContextId, handle: Handle, entries: u32) -> Result<CqSpec, VerbError> {
+        self.objects.check(id, Kind::Cq, handle)?;
+        let (capacity, old) = (self.cq_capacity(id, entries)?, self.cqs[&handle].ring.clone());
+        require!(
+            old.outstanding() < capacity.into(),
+            EINVAL,
+            "{} completions wait, and would not fit",
+            old.outstanding()
+        );
+        self.relock(handle, u64::from(capacity) * ENTRY_SIZE)?;
+        let (ring, block) = self.new_ring(id, CqSpec { capacity, ..old.spec })?;
+        ring.release(old.outstanding().wrapping_neg());
+        old.hand_over(&ring);
+        let (spec, cq) = (ring.spec, self.cqs.get_mut(&handle).expect("the handle was checked"));
+        cq.ring = ring;
+        let old_block = std::mem::replace(&mut cq.block, block);
+        self.context_mut(id).retire(old_block);
+        for user in self.users_of_cq(handle) {
+            self.restamp(user);
+        }
+        self.after(self.users(id, Users::All), |_| {});
+        Ok(spec)
+    }
+
+    /// The QPs and XRC SRQs that complete on a queue.
+    fn users_of_cq(&self, cq: Handle) -> Vec<Handle> {
+        let objects = &self.contexts[&self.cqs[&cq].context].objects;
+        objects.iter().copied().filter(|object| self.objects.parents(*object).contains(&cq)).collect()
+    }
+
+    pub(super) fn destroy_cq(&mut self, handle: Handle) -> EventCounts {
+        let Some(cq) = self.cqs.remove(&handle) else { return EventCounts::default() };
+        let context = self.context_mut(cq.context);
+        context.retire(cq.block);
+        let channel = cq.channel.and_then(|inode| context.channels.get_mut(&inode));
+        let completion = channel.map_or(0, |channel| channel.withdraw(cq.cookie, size_of::<u64>()));
+        EventCounts { completion, asynchronous: self.withdraw_events(cq.context, cq.cookie) }
+    }
+
+    pub(super) fn cq_pushed(&mut self, handle: Handle, news: Pushed) {
+        let Some(cq) = self.cqs.get_mut(&handle) else { return };
+        let (id, cookie, entries) = (cq.context, cq.cookie, cq.ring.spec.capacity - 1);
+        match (news, cq.channel) {
+            (Pushed::Notify, Some(channel)) => self.notify(id, channel, cookie),
+            (Pushed::Overrun, _) if !std::mem::replace(&mut cq.failed, true) => {
+                let cause = format!("a completion arrived with all {entries} entries of cq {} unpolled", handle.0);
+                self.record_failure(handle, "completion", "overrun", &cause);
+                self.raise(id, AsyncEvent::CqErr, Some(handle), cookie);
+                for user in self.users_of_cq(handle) {
+                    self.fail_qp(user, Some(AsyncEvent::QpFatal), &cause);
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! The kernel's turn at one request: it runs the engine, and waits or fails where the adapter would.
+
+use std::time::{Duration, Instant};
+
+use super::Kernel;
+use super::grace::backoff;
+use super::routing::Unrouted;
+use super::windows::Revocation;
+use crate::control::Handle;
+use crate::engine::{Route, Sender, Stall, packets};
+use crate::shm::{Next, Posted};
+use crate::verbs::{AsyncEvent, Opcode, QpState, Transport, WcStatus};
+
+/// A send that has waited this long is worth a word, since that is the usual silent hang.
+const LONG_WAIT: Duration = Duration::from_secs(2);
+/// A sender that keeps a claim or a lock this long is stopped or dead.
+const STUCK: Duration = Duration::from_millis(50);
+
+pub enum Step {
+    Finished,
+    Retry(Instant),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waiting {
+    ForAnswer,
+    ForReceive,
+    ForSender,
+}
+
+/// The request at the head of a send queue, once it has had to wait.
+pub struct Stalled {
+    pub position: u32,
+    waiting: Waiting,
+    since: Instant,
+    reported: bool,
+    /// The QPs that a datagram has yet to reach.
+    pub remaining: Vec<Handle>,
+}
+
+impl Kernel {
+    pub(super) fn execute(&mut self, key: Handle, sender: &Sender, request: &Posted<'_>) -> Step {
+        let qp = &self.qps[&key];
+        if qp.progress.stalled.is_none()
+            && let Some(status) = self.rules.fail_request(qp.device)
+        {
+            return self.fail_request(key, sender, request, status, "a fault was injected");
+        }
+        if request.work.opcode.is_local() {
+            return self.execute_local(key, sender, request);
+        }
+        let (transport, most) = (qp.transport, self.max_message(qp));
+        let reads_too_many = request.work.opcode == Opcode::Read
+            && request.list().count() > self.topology().device(qp.device).limits.max_sge_rd as usize;
+        let length = match self.engine.gather(sender, request) {
+            Ok(length) if length > most.into() => {
+                let limit = if transport == Transport::Ud { "the port's MTU" } else { "the port's max_msg_sz" };
+                return self.fail_request(
+                    key,
+                    sender,
+                    request,
+                    WcStatus::LocalLength,
+                    &format!("{length} bytes exceed {limit}, {most}"),
+                );
+            }
+            Ok(_) if reads_too_many => {
+                return self.fail_request(
+                    key,
+                    sender,
+                    request,
+                    WcStatus::LocalQpOperation,
+                    "the scatter list exceeds max_sge_rd",
+                );
+            }
+            Ok(length) => length,
+            Err(stall) => return self.fail_request(key, sender, request, WcStatus::of(stall), &stall.to_string()),
+        };
+        if transport == Transport::Ud {
+            return self.send_datagram(key, sender, request, length);
+        }
+        let responder = self.connect_responder(key).map_err(Unrouted::from);
+        match responder.and_then(|found| Ok((found, self.open_route(key, found, request.work.destination)?))) {
+            Ok((responder, route)) => self.transfer(key, responder, &route, sender, request, length),
+            Err(Unrouted::Silence(cause)) => self.unanswered(key, sender, request, &cause),
+            Err(Unrouted::Invalid(responder, cause)) => {
+                self.fail_responder(responder, key, Some(AsyncEvent::QpReqErr), &cause);
+                self.fail_request(key, sender, request, WcStatus::RemoteInvalidRequest, &cause)
+            }
+        }
+    }
+
+    fn execute_local(&mut self, key: Handle, sender: &Sender, request: &Posted<'_>) -> Step {
+        let (qp, work, id) = (&self.qps[&key], &request.work, sender.side.id);
+        let checked = match work.opcode {
+            Opcode::BindMw => self.check_bind(id, qp, work),
+            _ => self.window_to_invalidate(id, qp.domain, work.rkey, None).map(|mw| (mw, None)),
+        };
+        match checked {
+            Err(cause) => self.fail_request(key, sender, request, WcStatus::MwBind, &cause),
+            Ok((mw, _)) if self.revoke_window(mw) == Revocation::Pending => self.wait_for_sender(key, request, None),
+            Ok((mw, binding)) => {
+                let (entry, mr) = binding.unzip();
+                self.rebind(mw, entry, mr);
+                self.complete(key, sender, request, Ok(0))
+            }
+        }
+    }
+
+    fn transfer(
+        &mut self,
+        key: Handle,
+        responder: Handle,
+        route: &Route,
+        sender: &Sender,
+        request: &Posted<'_>,
+        length: u64,
+    ) -> Step {
+        let (work, spec) = (&request.work, &route.spec);
+        let mut window = None;
+        if work.opcode == Opcode::SendWithInv && route.inbox.queue.next() != Next::Empty {
+            match self.window_to_invalidate(spec.peer, spec.pd, work.rkey, Some(spec.qpn)) {
+                Ok(mw) if self.revoke_window(mw) == Revocation::Pending => {
+                    return self.wait_for_sender(key, request, None);
+                }
+                Ok(mw) => window = Some(mw),
+                Err(cause) => {
+                    self.fail_responder(responder, key, Some(AsyncEvent::QpAccessErr), &cause);
+                    return self.fail_request(key, sender, request, WcStatus::RemoteAccess, &cause);
+                }
+            }
+        }
+        let unchecked = work.opcode == Opcode::SendWithInv && window.is_none();
+        let result = if unchecked { Err(Stall::NoReceive) } else { self.engine.deliver(sender, route, work, None) };
+        match (window, result) {
+            (Some(mw), Ok(())) => self.rebind(mw, None, None),
+            (Some(mw), Err(_)) => self.restore_window(mw),
+            (None, _) => {}
+        }
+        let cause = result.err().map(|stall| self.describe(stall, key, responder)).unwrap_or_default();
+        self.record_receive(responder, &cause);
+        self.hear_engine();
+        let Err(stall) = result else { return self.complete(key, sender, request, Ok(spec.packets(length))) };
+
+        let oversized =
+            matches!(stall, Stall::TooLong { .. }) && self.qps[&key].path_mtu() == self.qps[&responder].path_mtu();
+        match stall {
+            Stall::Busy => self.wait_for_sender(key, request, Some(route)),
+            _ if stall.local_status().is_some() => self.fail_request(key, sender, request, WcStatus::of(stall), &cause),
+            _ if stall == Stall::Gone || oversized => self.unanswered(key, sender, request, &cause),
+            _ if !spec.transport.is_reliable() => {
+                if stall.receive_status().is_some() {
+                    self.fail_qp(responder, None, &cause);
+                }
+                self.unanswered(key, sender, request, &cause)
+            }
+            Stall::NoReceive => self.wait_for_receive(key, responder, route, sender, request),
+            // The responder cuts its answer by its own MTU, and only the requester notices.
+            Stall::TooLong { .. } if work.opcode == Opcode::Read => {
+                self.fail_request(key, sender, request, WcStatus::BadResponse, &cause)
+            }
+            _ => {
+                let event = match WcStatus::of(stall) {
+                    _ if stall.receive_status().is_some() => None,
+                    WcStatus::RemoteAccess => Some(AsyncEvent::QpAccessErr),
+                    _ => Some(AsyncEvent::QpReqErr),
+                };
+                self.fail_responder(responder, key, event, &cause);
+                self.fail_request(key, sender, request, WcStatus::of(stall), &cause)
+            }
+        }
+    }
+
+    /// A stall in words, with the values that only the kernel has.
+    pub(super) fn describe(&self, stall: Stall, key: Handle, responder: Handle) -> String {
+        let (qp, responder) = (&self.qps[&key], &self.qps[&responder]);
+        match stall {
+            Stall::NoReceive => format!("{} has no receive posted", self.qp_name(responder)),
+            Stall::TooLong { length, limit }
+                if qp.transport == Transport::Ud || qp.path_mtu() == responder.path_mtu() =>
+            {
+                format!("packets of {} bytes exceed a port's active MTU, {limit}", length.min(self.max_packet(qp)))
+            }
+            Stall::TooLong { length, .. } => format!(
+                "path_mtu is {} here and {} at the peer, and {length} bytes need more than one of the smaller packets",
+                qp.path_mtu().bytes(),
+                responder.path_mtu().bytes()
+            ),
+            _ => stall.to_string(),
+        }
+    }
+
+    fn max_packet(&self, qp: &super::qp::Qp) -> u64 {
+        u64::from(if qp.transport == Transport::Ud { self.max_message(qp) } else { qp.path_mtu().bytes() })
+    }
+
+    /// Notes that the head request waits, and gives how long it has for this reason.
+    pub(super) fn stall(&mut self, key: Handle, request: &Posted<'_>, waiting: Waiting) -> (&mut Stalled, Duration) {
+        let (now, stalled) = (Instant::now(), &mut self.qp_mut(key).progress.stalled);
+        stalled.take_if(|stalled| stalled.waiting != waiting);
+        let new = Stalled { position: request.position, waiting, since: now, reported: false, remaining: Vec::new() };
+        let stalled = stalled.get_or_insert(new);
+        let age = now - stalled.since;
+        (stalled, age)
+    }
+
+    /// When to try again within `budget`, which is `None` for ever; or `None` if it is spent.
+    fn retry(
+        &mut self,
+        key: Handle,
+        request: &Posted<'_>,
+        waiting: Waiting,
+        budget: Option<Duration>,
+        cause: &str,
+    ) -> Option<Instant> {
+        let (stalled, age) = self.stall(key, request, waiting);
+        let left =
+            budget.map_or(Some(Duration::MAX), |budget| budget.checked_sub(age).filter(|left| !left.is_zero()))?;
+        if age >= LONG_WAIT && !std::mem::replace(&mut stalled.reported, true) {
+            self.record_long_wait(key, request, age, cause);
+        }
+        // A posted receive rings; everything else has to be looked for.
+        let pause = if waiting == Waiting::ForReceive { LONG_WAIT } else { backoff(age, Duration::from_millis(250)) };
+        Some(Instant::now() + pause.min(left))
+    }
+
+    /// The request's packets, or their acknowledgements, are lost.
+    fn unanswered(&mut self, key: Handle, sender: &Sender, request: &Posted<'_>, cause: &str) -> Step {
+        let qp = &self.qps[&key];
+        if !qp.transport.is_reliable() {
+            let packets = packets(request.length(), qp.path_mtu());
+            self.count_sent(key, request.length(), packets);
+            self.record_drop(key, &request.work, cause);
+            return self.complete(key, sender, request, Ok(packets));
+        }
+        let attrs = qp.attrs;
+        match self.retry(key, request, Waiting::ForAnswer, attrs.retry_budget(), cause) {
+            Some(due) => Step::Retry(due),
+            None => {
+                let (budget, tries, timeout) =
+                    (attrs.retry_budget().unwrap_or_default(), attrs.retry_cnt, attrs.timeout);
+                let cause = format!("no answer in {budget:.1?} (timeout {timeout}, retry_cnt {tries}): {cause}");
+                self.fail_request(key, sender, request, WcStatus::RetryExceeded, &cause)
+            }
+        }
+    }
+
+    fn wait_for_receive(
+        &mut self,
+        key: Handle,
+        responder: Handle,
+        route: &Route,
+        sender: &Sender,
+        request: &Posted<'_>,
+    ) -> Step {
+        let (qp, cause) = (&self.qps[&key], self.describe(Stall::NoReceive, key, responder));
+        if qp.iwarp_peer.is_some() {
+            let cause = format!("{cause}, which ends an iWARP connection");
+            self.fail_responder(responder, key, Some(AsyncEvent::QpFatal), &cause);
+            return self.fail_request(key, sender, request, WcStatus::RemoteOperation, &cause);
+        }
+        let tries = qp.attrs.rnr_retry;
+        let budget = (tries != 7).then(|| self.qps[&responder].attrs.rnr_delay() * u32::from(tries));
+        let Some(due) = self.retry(key, request, Waiting::ForReceive, budget, &cause) else {
+            let cause = format!("{cause}, and rnr_retry is {tries}");
+            return self.fail_request(key, sender, request, WcStatus::RnrRetryExceeded, &cause);
+        };
+        if let Some(srq) = self.srqs.get_mut(&route.spec.inbox.owner).filter(|srq| !srq.waiters.contains(&key)) {
+            srq.waiters.push(key);
+        }
+        route.inbox.queue.want();
+        Step::Retry(if route.inbox.queue.next() == Next::Empty { due } else { Instant::now() })
+    }
+
+    /// Another sender is in the way. One that has stopped or died holds up only itself.
+    pub(super) fn wait_for_sender(&mut self, key: Handle, request: &Posted<'_>, route: Option<&Route>) -> Step {
+        let (_, age) = self.stall(key, request, Waiting::ForSender);
+        if let Some(route) = route.filter(|_| age >= STUCK) {
+            if let Next::Busy(claim) = route.inbox.queue.next() {
+                route.inbox.queue.pass(claim.position);
+            }
+        }
+        if let Some(route) = route.filter(|_| request.work.opcode.is_atomic()) {
+            self.board.free_stale_locks(route.spec.device, |holder| self.is_at_work(holder));
+        }
+        Step::Retry(Instant::now() + backoff(age, STUCK))
+    }
+
+    pub(super) fn count_sent(&self, key: Handle, bytes: u64, packets: u32) {
+        let port = self.qps[&key].port();
+        if self.network.check_up(port).is_ok() {
+            self.board.count_sent(self.network.port_index(port), bytes, packets);
+        }
+    }
+
+    /// Ends a request: with the packets that it took, or with a status and its cause.
+    pub(super) fn complete(
+        &mut self,
+        key: Handle,
+        sender: &Sender,
+        request: &Posted<'_>,
+        result: Result<u32, (WcStatus, &str)>,
+    ) -> Step {
+        let cq = self.qps[&key].queues.as_ref().and_then(|queues| self.cqs.get(&queues.send_cq));
+        let (status, cause) = result.err().unwrap_or((WcStatus::Success, ""));
+        match cq.filter(|cq| !cq.failed) {
+            Some(cq) => self.engine.complete(sender, &cq.ring, request, status, result.unwrap_or(0)),
+            None => sender.queue.skip_to(request.position.wrapping_add(1)),
+        }
+        self.record_completion(key, request, status, cause);
+        self.hear_engine();
+        Step::Finished
+    }
+
+    /// Fails a request and its queue. The state changes first, so that whoever polls the error finds it changed.
+    fn fail_request(
+        &mut self,
+        key: Handle,
+        sender: &Sender,
+        request: &Posted<'_>,
+        status: WcStatus,
+        cause: &str,
+    ) -> Step {
+        let failure = format!("a request ended with {status}");
+        let qp = self.qp_mut(key);
+        if qp.transport.is_reliable() {
+            self.fail_qp(key, None, &failure);
+        } else if qp.state != QpState::Error {
+            qp.failure = Some(failure);
+            self.enter_state(key, QpState::Sqe);
+        }
+        self.complete(key, sender, request, Err((status, cause)))
+    }
+
+    fn fail_responder(&mut self, responder: Handle, requester: Handle, event: Option<AsyncEvent>, cause: &str) {
+        let failure = format!("it refused a request from {}", self.qp_name(&self.qps[&requester]));
+        if let Some(event) = event {
+            self.record_failure(responder, "incoming request", event.name(), cause);
+        }
+        if self.qps[&responder].transport.is_reliable() {
+            self.fail_qp(responder, event, &failure);
+        }
+    }
+}
+
+impl WcStatus {
+    /// The requester's status for a stall that is a fault.
+    fn of(stall: Stall) -> Self {
+        stall.local_status().or(stall.remote_status()).unwrap_or(Self::General)
+    }
+}

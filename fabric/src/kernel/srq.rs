@@ -1,0 +1,178 @@
+//! Shared receive queues, and the XRC domains that some belong to.
+
+use rustc_hash::FxHashMap;
+
+use super::Kernel;
+use super::context::unmappable;
+use super::grace::Users;
+use crate::control::{EventCounts, Handle, Kind, NewSrq, Queues};
+use crate::shm::{Block, ContextId, Gate, ReceiveQueue, Ref, RqSpec, Tag};
+use crate::topology::DeviceId;
+use crate::verbs::{AsyncEvent, MAX_SGE, QpState};
+use crate::{VerbError, require};
+
+pub struct Srq {
+    pub context: ContextId,
+    pub number: u32,
+    pub pd: u32,
+    pub queue: ReceiveQueue,
+    pub gate: Ref<Gate>,
+    pub stamp: u64,
+    pub block: Block,
+    pub xrc: Option<XrcInbox>,
+    /// The QPs whose sends wait for a receive here.
+    pub waiters: Vec<Handle>,
+    cookie: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct XrcInbox {
+    pub domain: u32,
+    pub cq: Handle,
+    pub tag: Tag,
+}
+
+/// A device, and the device and inode of a file.
+type DomainName = (DeviceId, (u64, u64));
+
+#[derive(Default)]
+pub struct XrcDomains {
+    /// The domain that each handle stands for. A domain goes by the number of its first handle.
+    handles: FxHashMap<Handle, (u32, Option<DomainName>)>,
+    /// The named domains, and how many handles each has.
+    named: FxHashMap<DomainName, (u32, usize)>,
+}
+
+impl XrcDomains {
+    pub fn close(&mut self, handle: Handle) {
+        if let Some((_, Some(name))) = self.handles.remove(&handle) {
+            self.named.entry(name).and_modify(|(_, handles)| *handles -= 1);
+            self.named.retain(|_, (_, handles)| *handles != 0);
+        }
+    }
+}
+
+/// A ConnectX rounds a queue up to a power of two.
+pub fn queue_depth(asked: u32, most: u32) -> u32 {
+    if asked == 0 { 0 } else { asked.next_power_of_two().min(most) }
+}
+
+/// What a ConnectX locks for a receive queue.
+pub fn receive_bytes(spec: RqSpec) -> u64 {
+    u64::from(spec.capacity) * u64::from(spec.max_sge.next_power_of_two()) * 16
+}
+
+impl Kernel {
+    pub(super) fn xrc_domain(&self, id: ContextId, xrcd: Handle) -> Result<u32, VerbError> {
+        self.objects.check(id, Kind::Xrcd, xrcd).map(|()| self.xrc.handles[&xrcd].0)
+    }
+
+    pub(super) fn open_xrcd(
+        &mut self,
+        id: ContextId,
+        file: Option<(u64, u64)>,
+        create: bool,
+        exclusive: bool,
+    ) -> Result<Handle, VerbError> {
+        let name = file.map(|file| (self.contexts[&id].device, file));
+        let exists = name.is_some_and(|name| self.xrc.named.contains_key(&name));
+        require!(
+            exists || create || name.is_none(),
+            EAGAIN,
+            "the file names no XRC domain yet, and oflags lack O_CREAT"
+        );
+        require!(!exists || !exclusive, EINVAL, "the file names an XRC domain already, and oflags have O_EXCL");
+        let handle = self.create_object(id, Kind::Xrcd, &[], 0)?;
+        let domain = name.map_or(handle.0, |name| {
+            let (domain, handles) = self.xrc.named.entry(name).or_insert((handle.0, 0));
+            *handles += 1;
+            *domain
+        });
+        self.xrc.handles.insert(handle, (domain, name));
+        Ok(handle)
+    }
+
+    pub(super) fn srq_of(&self, id: ContextId, srq: Handle) -> Result<&Srq, VerbError> {
+        self.objects.check(id, Kind::Srq, srq).map(|()| &self.srqs[&srq])
+    }
+
+    pub(super) fn create_srq(&mut self, id: ContextId, new: NewSrq) -> Result<Queues, VerbError> {
+        let pd = self.objects.domain(id, new.pd)?;
+        let limits = &self.device(id).limits;
+        require!(limits.max_srq != 0, EOPNOTSUPP, "the device has no SRQs");
+        let (most, most_sge) = (limits.max_srq_wr, limits.max_srq_sge.min(MAX_SGE as u32));
+        require!(
+            (1..=most).contains(&new.max_wr),
+            EINVAL,
+            "max_wr is {}, and must be from 1 to max_srq_wr, {most}",
+            new.max_wr
+        );
+        require!(
+            new.max_sge <= most_sge,
+            EINVAL,
+            "max_sge is {}, and the device's max_srq_sge is {most_sge}",
+            new.max_sge
+        );
+        // A ConnectX keeps one entry of the ring free.
+        let capacity = ((new.max_wr + 1).next_power_of_two() - 1).min(most);
+        let spec = RqSpec { offset: 0, capacity, max_sge: new.max_sge.max(1), shared: true };
+        let mut parents = vec![new.pd];
+        let xrc = match new.xrc {
+            Some((xrcd, cq)) => {
+                self.objects.check(id, Kind::Cq, cq)?;
+                parents.extend([xrcd, cq]);
+                Some(XrcInbox { domain: self.xrc_domain(id, xrcd)?, cq, tag: new.tag })
+            }
+            None => None,
+        };
+
+        let handle = self.create_object(id, Kind::Srq, &parents, receive_bytes(spec))?;
+        let context = self.context_mut(id);
+        let allocated = context.allocate(size_of::<Gate>() as u64 + spec.size()).and_then(|block| {
+            let (arena, offset) = (&context.side.arena, block.offset + size_of::<Gate>() as u64);
+            let views = arena.one(block.offset).zip(ReceiveQueue::open(arena, RqSpec { offset, ..spec }));
+            Ok((views.ok_or_else(unmappable)?, block))
+        });
+        let ((gate, queue), block) = allocated.inspect_err(|_| self.forget_object(handle))?;
+        let number = self.new_number(self.contexts[&id].device, handle);
+        let queues = Queues { handle, number, gate: Some(block.offset), send: None, receive: Some(queue.spec) };
+        let srq =
+            Srq { context: id, number, pd, queue, gate, stamp: 0, block, xrc, waiters: Vec::new(), cookie: new.cookie };
+        self.srqs.insert(handle, srq);
+        self.restamp(handle);
+        Ok(queues)
+    }
+
+    pub(super) fn modify_srq(
+        &mut self,
+        id: ContextId,
+        srq: Handle,
+        limit: Option<u32>,
+        max_wr: Option<u32>,
+    ) -> Result<(), VerbError> {
+        let queue = &self.srq_of(id, srq)?.queue;
+        require!(max_wr.is_none(), EINVAL, "an SRQ can't be resized: the device lacks IBV_DEVICE_SRQ_RESIZE");
+        if let Some(limit) = limit {
+            require!(limit <= queue.spec.capacity, EINVAL, "srq_limit {limit} exceeds max_wr, {}", queue.spec.capacity);
+            queue.set_limit(limit);
+        }
+        Ok(())
+    }
+
+    pub(super) fn destroy_srq(&mut self, handle: Handle) -> EventCounts {
+        self.receive_posted(handle);
+        let stamp = self.new_stamp();
+        let Some(srq) = self.srqs.remove(&handle) else { return EventCounts::default() };
+        srq.gate.set(stamp, QpState::Reset);
+        self.numbers.remove(&(self.contexts[&srq.context].device, srq.number));
+        self.context_mut(srq.context).retire(srq.block);
+        self.after(self.users(srq.context, Users::Of(srq.number)), |_| {});
+        EventCounts { asynchronous: self.withdraw_events(srq.context, srq.cookie), completion: 0 }
+    }
+
+    pub(super) fn srq_limit_reached(&mut self, handle: Handle) {
+        if let Some(srq) = self.srqs.get(&handle) {
+            self.raise(srq.context, AsyncEvent::SrqLimitReached, Some(handle), srq.cookie);
+        }
+    }
+}

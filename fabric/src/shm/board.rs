@@ -1,0 +1,167 @@
+//! What the whole fabric shares: the kernel's notices, the port counters and the locks of atomic operations.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use serde::{Deserialize, Serialize};
+
+use super::ContextId;
+use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice};
+use crate::control::Traffic;
+use crate::verbs::{Verb, VerbSet};
+
+const LOCKS_PER_DEVICE: usize = 64;
+
+/// Only the kernel maps this writable.
+#[repr(C)]
+struct Notices {
+    epoch: AtomicU64,
+    watched: AtomicU64,
+}
+
+/// Each direction has its own cache line, because a different process writes it.
+#[repr(C, align(128))]
+struct Counter {
+    bytes: AtomicU64,
+    packets: AtomicU64,
+}
+
+// SAFETY: atomics alone.
+unsafe impl Shared for Notices {}
+// SAFETY: atomics alone.
+unsafe impl Shared for Counter {}
+
+/// The size of a board.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct BoardSpec {
+    pub ports: u32,
+    pub devices: u32,
+}
+
+impl BoardSpec {
+    fn counters(self) -> usize {
+        self.ports as usize * 2
+    }
+
+    fn locks(self) -> usize {
+        self.devices as usize * LOCKS_PER_DEVICE
+    }
+
+    fn writable_size(self) -> u64 {
+        ((self.counters() * size_of::<Counter>() + self.locks() * size_of::<AtomicU32>()) as u64 + 1)
+            .next_multiple_of(GRANULE)
+    }
+}
+
+/// One process's view of the board.
+#[derive(Clone)]
+pub struct Board {
+    notices: Ref<Notices>,
+    counters: Slice<Counter>,
+    locks: Slice<AtomicU32>,
+}
+
+impl Board {
+    /// A new board and its file, for the kernel.
+    pub fn create(spec: BoardSpec) -> nix::Result<(Self, OwnedFd)> {
+        let file = mapping::create_file(c"fakeverbs-board", GRANULE + spec.writable_size())?;
+        Ok((Self::map(std::os::fd::AsFd::as_fd(&file), spec, true)?, file))
+    }
+
+    /// A client's view.
+    pub fn open(file: BorrowedFd<'_>, spec: BoardSpec) -> nix::Result<Self> {
+        Self::map(file, spec, false)
+    }
+
+    fn map(file: BorrowedFd<'_>, spec: BoardSpec, kernel: bool) -> nix::Result<Self> {
+        let notices = Mapping::of_file(file, 0, GRANULE, kernel)?.one(0);
+        let rest = Mapping::of_file(file, GRANULE, spec.writable_size(), true)?;
+        let counters = rest.slice(0, spec.counters());
+        let locks = rest.slice((spec.counters() * size_of::<Counter>()) as u64, spec.locks());
+        let board = || Some(Self { notices: notices?, counters: counters?, locks: locks? });
+        board().ok_or(nix::errno::Errno::ERANGE)
+    }
+
+    /// Changes whenever any route may have.
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.notices.epoch.load(SeqCst)
+    }
+
+    /// Makes every route stale. Kernel only.
+    pub fn advance_epoch(&self) {
+        self.notices.epoch.fetch_add(1, SeqCst);
+    }
+
+    /// Whether the kernel wants to hear of each call of a data-path verb.
+    #[inline]
+    pub fn watches(&self, verb: Verb) -> bool {
+        VerbSet(self.notices.watched.load(Relaxed)).contains(verb)
+    }
+
+    /// Sets the verbs to hear of. Kernel only.
+    pub fn watch(&self, verbs: VerbSet) {
+        self.notices.watched.store(verbs.0, SeqCst);
+    }
+
+    /// Counts a message that left port `from`.
+    #[inline]
+    pub fn count_sent(&self, from: u32, bytes: u64, packets: u32) {
+        self.count(from as usize * 2, bytes, packets);
+    }
+
+    /// Counts a message that reached port `to`.
+    #[inline]
+    pub fn count_received(&self, to: u32, bytes: u64, packets: u32) {
+        self.count(to as usize * 2 + 1, bytes, packets);
+    }
+
+    #[inline]
+    fn count(&self, index: usize, bytes: u64, packets: u32) {
+        if let Some(counter) = self.counters.get(index) {
+            counter.bytes.fetch_add(bytes, Relaxed);
+            counter.packets.fetch_add(packets.into(), Relaxed);
+        }
+    }
+
+    /// What a port has sent and received.
+    pub fn traffic(&self, port: u32) -> Traffic {
+        let read = |counter: &Counter| (counter.bytes.load(Relaxed), counter.packets.load(Relaxed));
+        let [(tx_bytes, tx_packets), (rx_bytes, rx_packets)] =
+            [0, 1].map(|side| read(&self.counters[port as usize * 2 + side]));
+        Traffic { tx_bytes, rx_bytes, tx_packets, rx_packets }
+    }
+
+    /// The lock for an atomic operation through `device` on the word at `address`. It depends on the offset in the
+    /// page alone, since processes that share a page may map it at different addresses.
+    pub fn word_lock(&self, device: u32, address: u64) -> Option<WordLock<'_>> {
+        let word = (address % 4096 / 8) as usize;
+        self.locks
+            .get(device as usize * LOCKS_PER_DEVICE + (word ^ (word / LOCKS_PER_DEVICE)) % LOCKS_PER_DEVICE)
+            .map(WordLock)
+    }
+
+    /// Frees the locks of `device` whose holders are not `at_work`. Kernel only.
+    pub fn free_stale_locks(&self, device: u32, mut at_work: impl FnMut(ContextId) -> bool) {
+        for lock in self.locks.iter().skip(device as usize * LOCKS_PER_DEVICE).take(LOCKS_PER_DEVICE) {
+            let holder = lock.load(SeqCst);
+            if holder != 0 && !at_work(ContextId(holder)) {
+                let _ = lock.compare_exchange(holder, 0, SeqCst, Relaxed);
+            }
+        }
+    }
+}
+
+/// Makes a read, modify and write of remote memory atomic among the operations of one device.
+pub struct WordLock<'a>(&'a AtomicU32);
+
+impl WordLock<'_> {
+    pub fn try_lock(&self, holder: ContextId) -> bool {
+        self.0.load(Relaxed) == 0 && self.0.compare_exchange(0, holder.0, Acquire, Relaxed).is_ok()
+    }
+
+    pub fn unlock(&self) {
+        self.0.store(0, Release);
+    }
+}

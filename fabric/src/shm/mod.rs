@@ -1,0 +1,25 @@
+//! Memory that several processes share.
+//!
+//! Any of them can be killed or stopped at any instruction, or scribble. So every shared word is an atomic, every
+//! index read from one is masked or checked, and a queue's geometry comes from the kernel's messages, never from the
+//! memory itself.
+
+mod arena;
+mod board;
+mod cq;
+mod header;
+mod keys;
+mod mapping;
+mod memory;
+mod rq;
+mod sq;
+
+pub use arena::{Allocator, Arena, Block};
+pub use board::{Board, BoardSpec, WordLock};
+pub use cq::{Arming, CompletionRing, CqSpec, Entry, Pushed, Tag};
+pub use header::{ContextId, Gate, Hazard, Header, Presence};
+pub use keys::{Denial, KeyEntry, KeyKind, KeyTable};
+pub use mapping::{Ref, Shared, Slice, prefetch_for_write};
+pub use memory::{Canary, CopyError, Memory, MemorySpec, Span};
+pub use rq::{Claim, Next, Outcome, ReceiveQueue, RqSpec, SCATTER_MAX};
+pub use sq::{Holder, Posted, SendQueue, SqSpec};
