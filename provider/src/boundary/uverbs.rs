@@ -1,29 +1,62 @@
 //! What libibverbs itself asks of `/dev/infiniband/uverbsN`, past the driver.
 
 use std::ffi::{c_ulong, c_void};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, IntoRawFd};
 
-use fabric::{VerbError, verb_error};
+use fabric::control::{self, Call, Request};
+use fabric::verbs::AsyncEvent;
+use fabric::{VerbError, require, verb_error};
 
-/// Serves one `write`.
+use crate::{sys, verbs};
+
+/// Serves one `write`. The only command that no driver callback covers is the one that makes a completion channel.
 ///
 /// # Safety
 /// The pointers in `command` are the caller's promise, as they are to the kernel.
-pub unsafe fn write(_file: BorrowedFd<'_>, _command: &[u8]) -> Result<usize, VerbError> {
-    Err(verb_error!(EOPNOTSUPP, "unknown command"))
+pub unsafe fn write(file: BorrowedFd<'_>, command: &[u8]) -> Result<usize, VerbError> {
+    type Command = (sys::ib_uverbs_cmd_hdr, sys::ib_uverbs_create_comp_channel);
+    require!(command.len() >= size_of::<Command>(), EINVAL, "{} bytes are too few for a command", command.len());
+    let body = &command[size_of::<sys::ib_uverbs_cmd_hdr>()..];
+    // SAFETY: the command has the bytes of both, and any bytes are valid for them.
+    let (header, body): Command = unsafe {
+        (
+            command.as_ptr().cast::<sys::ib_uverbs_cmd_hdr>().read_unaligned(),
+            body.as_ptr().cast::<sys::ib_uverbs_create_comp_channel>().read_unaligned(),
+        )
+    };
+    require!(
+        header.command == sys::IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL,
+        EOPNOTSUPP,
+        "command {} is not supported",
+        header.command
+    );
+    require!(body.response != 0 && header.out_words != 0, EFAULT, "the command has no room for its response");
+    let (_, mut descriptors) = control::call_with(file, &Request::Verb(Call::CreateCompChannel), &[])?;
+    let channel = descriptors.pop().ok_or_else(|| verb_error!(EPROTO, "the reply lacks the channel"))?;
+    let response = sys::ib_uverbs_create_comp_channel_resp { fd: channel.into_raw_fd() as u32 };
+    // SAFETY: the caller's promise.
+    unsafe { (body.response as *mut sys::ib_uverbs_create_comp_channel_resp).write_unaligned(response) };
+    Ok(command.len())
 }
 
-/// Serves one `ioctl` of RDMA's type, 0x1b.
+/// Serves one `ioctl` of RDMA's type, 0x1b. ENOTTY sends libibverbs to `write`, and for GIDs to sysfs.
 ///
 /// # Safety
 /// `argument` is the caller's promise, as it is to the kernel.
 pub unsafe fn ioctl(_file: BorrowedFd<'_>, _request: c_ulong, _argument: *mut c_void) -> Result<(), VerbError> {
-    Err(verb_error!(ENOTTY, "unknown ioctl"))
+    Err(verb_error!(ENOTTY, "the device takes its commands by write"))
 }
 
 /// Called when a `read` of `size_of::<ib_uverbs_async_event_desc>()` bytes met the end of the file. If `fd` is a
-/// context's `async_fd`, the supervisor has died: the answer is a fatal-device event, and EIO after that. For any
-/// other descriptor this is `None`, takes no lock and is async-signal-safe.
-pub fn async_end_of_file(_fd: i32, _event: &mut [u8]) -> Option<Result<usize, VerbError>> {
-    None
+/// context's `async_fd`, the device was removed or the supervisor has died: the answer is a fatal-device event if
+/// none has come, and EIO after that. For any other descriptor this is `None`, takes no lock and is async-signal-safe.
+pub fn async_end_of_file(fd: i32, event: &mut [u8]) -> Option<Result<usize, VerbError>> {
+    let record = AsyncEvent::DeviceFatal.record(0);
+    let place = event.get_mut(..record.len())?;
+    Some(if verbs::fatal_event_is_due(fd)? {
+        place.copy_from_slice(&record);
+        Ok(record.len())
+    } else {
+        Err(verb_error!(EIO, "the device is gone"))
+    })
 }

@@ -1,31 +1,24 @@
 //! The driver's callbacks: each converts from C, calls `fabric`, and converts back.
+//!
+//! Every callback is `unsafe` for one reason: its pointers are libibverbs', to objects that this module made, or the
+//! program's, as the verb's manual page demands them.
 
+mod address;
+mod call;
+mod context;
+mod cq;
+mod cq_ex;
+mod device;
+mod domain;
+mod memory;
+mod object;
 mod ops;
+mod pinning;
+mod post;
+mod qp;
+mod srq;
+mod work_requests;
 
-pub use ops::Op;
-
-use std::ffi::{c_int, c_void};
-
-use crate::sys;
-
-/// The zeroed bytes that the driver must leave after `ibv_context` for this module.
-pub const CONTEXT_TAIL: usize = 64;
-
-/// Sets up a new context on the open uverbs file `cmd_fd`, with its `async_fd` and `num_comp_vectors`.
-///
-/// # Safety
-/// `context` is initialised by libibverbs and is followed by [`CONTEXT_TAIL`] bytes.
-pub unsafe fn open_context(_context: *mut sys::ibv_context, _cmd_fd: c_int) -> Result<(), fabric::VerbError> {
-    Ok(())
-}
-
-/// Undoes [`open_context`]. It closes neither `cmd_fd` nor `async_fd`: libibverbs does.
-///
-/// # Safety
-/// `context` was opened, and nothing uses it any more.
-pub unsafe fn close_context(_context: *mut sys::ibv_context) {}
-
-/// The C function for an operation, with the signature that today's `verbs_context_ops` gives it.
-pub fn callback(_op: Op) -> *const c_void {
-    std::ptr::null()
-}
+pub use context::{CONTEXT_TAIL, close_context, fatal_event_is_due, open_context};
+pub use device::device_cap_flags;
+pub use ops::{Op, callback};

@@ -1,5 +1,9 @@
 //! The operations that the driver implements.
 
+use std::ffi::c_void;
+
+use super::{address, cq, cq_ex, device, domain, memory, post, qp, srq};
+
 /// A member of libibverbs' private `verbs_context_ops`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -51,4 +55,58 @@ pub enum Op {
     ReqNotifyCq,
     ReregMr,
     ResizeCq,
+}
+
+/// The C function for an operation, with the signature that rdma-core 44's `verbs_context_ops` gives it.
+pub fn callback(op: Op) -> *const c_void {
+    match op {
+        Op::AllocNullMr => std::ptr::null(),
+        Op::AdviseMr => memory::advise_mr as _,
+        Op::AllocDm => memory::alloc_dm as _,
+        Op::AllocMw => memory::alloc_mw as _,
+        Op::AllocParentDomain => domain::alloc_parent_domain as _,
+        Op::AllocPd => domain::alloc_pd as _,
+        Op::AllocTd => domain::alloc_td as _,
+        Op::AttachMcast => address::attach_mcast as _,
+        Op::BindMw => post::bind_mw as _,
+        Op::CloseXrcd => domain::close_xrcd as _,
+        Op::CreateAh => address::create_ah as _,
+        Op::CreateCq => cq::create_cq as _,
+        Op::CreateCqEx => cq_ex::create_cq_ex as _,
+        Op::CreateQp => qp::create_qp as _,
+        Op::CreateQpEx => qp::create_qp_ex as _,
+        Op::CreateSrq => srq::create_srq as _,
+        Op::CreateSrqEx => srq::create_srq_ex as _,
+        Op::DeallocMw => memory::dealloc_mw as _,
+        Op::DeallocPd => domain::dealloc_pd as _,
+        Op::DeallocTd => domain::dealloc_td as _,
+        Op::DeregMr => memory::dereg_mr as _,
+        Op::DestroyAh => address::destroy_ah as _,
+        Op::DestroyCq => cq::destroy_cq as _,
+        Op::DestroyQp => qp::destroy_qp as _,
+        Op::DestroySrq => srq::destroy_srq as _,
+        Op::DetachMcast => address::detach_mcast as _,
+        Op::FreeDm => memory::free_dm as _,
+        Op::GetSrqNum => srq::get_srq_num as _,
+        Op::ModifyQp => qp::modify_qp as _,
+        Op::ModifySrq => srq::modify_srq as _,
+        Op::OpenQp => qp::open_qp as _,
+        Op::OpenXrcd => domain::open_xrcd as _,
+        Op::PollCq => cq::poll_cq as _,
+        Op::PostRecv => post::post_recv as _,
+        Op::PostSend => post::post_send as _,
+        Op::PostSrqRecv => post::post_srq_recv as _,
+        Op::QueryDevice => device::query_device as _,
+        Op::QueryDeviceEx => device::query_device_ex as _,
+        Op::QueryPort => device::query_port as _,
+        Op::QueryQp => qp::query_qp as _,
+        Op::QueryQpDataInOrder => qp::query_qp_data_in_order as _,
+        Op::QueryRtValues => device::query_rt_values as _,
+        Op::QuerySrq => srq::query_srq as _,
+        Op::RegDmMr => memory::reg_dm_mr as _,
+        Op::RegMr => memory::reg_mr as _,
+        Op::ReqNotifyCq => cq::req_notify_cq as _,
+        Op::ReregMr => memory::rereg_mr as _,
+        Op::ResizeCq => cq::resize_cq as _,
+    }
 }

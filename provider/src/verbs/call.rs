@@ -1,0 +1,123 @@
+//! The frames that callbacks run in: one for each of libibverbs' ways to report an error.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use fabric::VerbError;
+use fabric::client::Context;
+use fabric::control::wire::Uncancellable;
+use fabric::control::{EventCounts, Handle, Kind};
+use fabric::verbs::Verb;
+
+use super::context::client;
+use super::object::{self, Public};
+use crate::{edge, sys};
+
+/// Runs a data-path verb, which reaches no cancellation point unguarded.
+///
+/// # Safety
+/// `context` is open.
+#[inline]
+pub unsafe fn quick<T>(
+    context: *mut sys::ibv_context,
+    verb: Verb,
+    object: Option<Handle>,
+    body: impl FnOnce(&Arc<Context>) -> Result<T, VerbError>,
+) -> Result<T, c_int> {
+    // SAFETY: the caller's promise.
+    let client = unsafe { client(context) };
+    edge::guard(|| body(client).inspect_err(|error| client.report(verb, object, error)))
+}
+
+/// Runs a verb that returns 0 or an errno.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn status(
+    context: *mut sys::ibv_context,
+    verb: Verb,
+    object: Option<Handle>,
+    body: impl FnOnce(&Arc<Context>) -> Result<(), VerbError>,
+) -> c_int {
+    let _uncancellable = Uncancellable::new();
+    // SAFETY: the caller's promise.
+    unsafe { quick(context, verb, object, body) }.err().unwrap_or(0)
+}
+
+/// Runs a verb that returns a new object or NULL.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn create<P: Public>(
+    context: *mut sys::ibv_context,
+    verb: Verb,
+    fill: impl FnOnce(&Arc<Context>, &mut P) -> Result<P::State, VerbError>,
+) -> *mut P {
+    let _uncancellable = Uncancellable::new();
+    // SAFETY: the caller's promise.
+    unsafe { quick(context, verb, None, |client| object::create(|public| fill(client, public))) }.unwrap_or_default()
+}
+
+/// After a device's removal the kernel fails every destructor, and these variables make a provider ignore that.
+fn ignores_removal() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| value != "0");
+    is_set("RDMAV_ALLOW_DISASSOC_DESTROY") || is_set("MLX5_DEVICE_FATAL_CLEANUP") || is_set("MLX4_DEVICE_FATAL_CLEANUP")
+}
+
+/// Destroys an object in the kernel, waits in `acknowledged` for the program to finish with its events, and frees it.
+///
+/// # Safety
+/// `context` is open, and `public` is one of its objects, which is not used again if this succeeds.
+pub unsafe fn destroy_with_events<P: Public>(
+    context: *mut sys::ibv_context,
+    public: *mut P,
+    kind: Kind,
+    handle: u32,
+    acknowledged: impl FnOnce(EventCounts),
+) -> c_int {
+    let body = |client: &Arc<Context>| {
+        let handle = Handle(handle);
+        let destroyed = match kind {
+            Kind::Mr => client.deregister(handle).map(|()| EventCounts::default()),
+            _ => client.destroy(kind, handle),
+        };
+        match destroyed {
+            Ok(events) => acknowledged(events),
+            Err(error) if error.errno == libc::EIO && ignores_removal() => {}
+            Err(error) => return Err(error),
+        }
+        // SAFETY: the caller's promise.
+        unsafe { object::free(public) };
+        Ok(())
+    };
+    // SAFETY: the caller's promise.
+    unsafe { status(context, kind.destructor(), Some(Handle(handle)), body) }
+}
+
+/// Destroys an object that has no events.
+///
+/// # Safety
+/// As for [`destroy_with_events`].
+pub unsafe fn destroy<P: Public>(context: *mut sys::ibv_context, public: *mut P, kind: Kind, handle: u32) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { destroy_with_events(context, public, kind, handle, |_| {}) }
+}
+
+/// Waits on an object's condition until the program has acknowledged its events, as every provider does.
+///
+/// # Safety
+/// The pointers are the fields of one live object.
+pub unsafe fn await_acknowledgements(
+    mutex: *mut sys::pthread_mutex_t,
+    condition: *mut sys::pthread_cond_t,
+    counters: &[(*const u32, u32)],
+) {
+    // SAFETY: the caller's promise; libibverbs changes the counters under this mutex.
+    unsafe {
+        libc::pthread_mutex_lock(mutex.cast());
+        while counters.iter().any(|(acknowledged, read)| acknowledged.read_volatile() != *read) {
+            libc::pthread_cond_wait(condition.cast(), mutex.cast());
+        }
+        libc::pthread_mutex_unlock(mutex.cast());
+    }
+}

@@ -1,0 +1,116 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use fabric::VerbError;
+use fabric::client::{CompletionQueue, Context};
+use fabric::control::{Handle, Kind, NewCq};
+use fabric::shm::Arming;
+use fabric::verbs::{Completion, Verb, WcStatus};
+
+use super::call;
+use super::cq_ex::Cursor;
+use super::object::{self, public};
+use crate::sys::{self, ibv_context, ibv_cq};
+
+pub struct Cq {
+    pub queue: Arc<CompletionQueue>,
+    pub cursor: Cursor,
+}
+
+public!(ibv_cq, "CQ", sys::ibv_cq_ex, Cq);
+
+/// Makes the queue of a new `ibv_cq`. libibverbs fills in most of the structure.
+///
+/// # Safety
+/// `channel` is NULL or live.
+pub unsafe fn make(
+    client: &Arc<Context>,
+    cq: &mut ibv_cq,
+    new: NewCq,
+    channel: *mut sys::ibv_comp_channel,
+) -> Result<Cq, VerbError> {
+    // SAFETY: the caller's promise; the descriptor is only asked about.
+    let status = unsafe { channel.as_ref().map(|channel| nix::sys::stat::fstat(BorrowedFd::borrow_raw(channel.fd))) };
+    let status = status.transpose().map_err(|errno| VerbError::system("the completion channel", errno))?;
+    let new = NewCq { channel: status.map(|status| status.st_ino), cookie: object::cookie(cq), ..new };
+    let queue = CompletionQueue::create(client, new)?;
+    (cq.handle, cq.cqe) = (queue.handle.0, queue.entries() as c_int);
+    Ok(Cq { queue, cursor: Cursor::default() })
+}
+
+pub unsafe extern "C" fn create_cq(
+    context: *mut ibv_context,
+    cqe: c_int,
+    channel: *mut sys::ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let new = NewCq { entries: cqe as u32, vector: vector as u32, ..NewCq::default() };
+    // SAFETY: see the module.
+    unsafe { call::create(context, Verb::CreateCq, |client, cq| make(client, cq, new, channel)) }
+}
+
+pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
+    // SAFETY: see the module.
+    unsafe {
+        let (handle, queue) = (Handle((*cq).handle), &object::state(cq).queue);
+        call::status((*cq).context, Verb::ResizeCq, Some(handle), |_| {
+            queue.resize(handle, cqe as u32).map(|()| (*cq).cqe = queue.entries() as c_int)
+        })
+    }
+}
+
+pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
+    // SAFETY: see the module.
+    unsafe {
+        call::destroy_with_events((*cq).context, cq, Kind::Cq, (*cq).handle, |events| {
+            let counters = [
+                (&raw const (*cq).comp_events_completed, events.completion),
+                (&raw const (*cq).async_events_completed, events.asynchronous),
+            ];
+            call::await_acknowledgements(&raw mut (*cq).mutex, &raw mut (*cq).cond, &counters);
+        })
+    }
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    let arming = if solicited_only == 0 { Arming::Any } else { Arming::Solicited };
+    // SAFETY: see the module.
+    unsafe {
+        let queue = &object::state(cq).queue;
+        call::quick((*cq).context, Verb::ReqNotifyCq, Some(queue.handle), |_| queue.arm(arming)).err().unwrap_or(0)
+    }
+}
+
+/// After an error only `wr_id`, `status`, `qp_num` and `vendor_err` are valid, and a ConnectX leaves the opcode out.
+#[inline]
+fn work_completion(completion: &Completion) -> sys::ibv_wc {
+    sys::ibv_wc {
+        wr_id: completion.wr_id,
+        status: completion.status as _,
+        opcode: if completion.status == WcStatus::Success { completion.opcode as _ } else { 0 },
+        vendor_err: 0,
+        byte_len: completion.byte_len,
+        __bindgen_anon_1: sys::ibv_wc__bindgen_ty_1 { imm_data: completion.immediate },
+        qp_num: completion.qpn.0,
+        src_qp: completion.source_qpn.0,
+        wc_flags: completion.flags.bits().into(),
+        pkey_index: 0,
+        slid: completion.slid.0,
+        sl: completion.sl,
+        dlid_path_bits: completion.dlid_path_bits,
+    }
+}
+
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, limit: c_int, out: *mut sys::ibv_wc) -> c_int {
+    // SAFETY: see the module; `out` has room for `limit` entries.
+    unsafe {
+        let queue = &object::state(cq).queue;
+        let store = |index: usize, completion: &Completion| out.add(index).write(work_completion(completion));
+        let polled =
+            call::quick((*cq).context, Verb::PollCq, Some(queue.handle), |_| queue.poll(limit.max(0) as usize, store));
+        polled.map_or_else(|errno| -errno, |count| count as c_int)
+    }
+}

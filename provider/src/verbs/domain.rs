@@ -1,0 +1,100 @@
+//! Protection, thread, parent and XRC domains.
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+
+use fabric::client::Context;
+use fabric::control::{Call, Handle, Kind, Reply};
+use fabric::verbs::Verb;
+use fabric::{VerbError, expect_reply, require};
+
+use super::call;
+use super::object::{self, public};
+use crate::sys::{self, ibv_context, ibv_pd, ibv_td, ibv_xrcd};
+
+// A PD's state is the PD that it stands for: itself, unless it is a parent domain.
+public!(ibv_pd, "PD", ibv_pd, Handle);
+public!(ibv_td, "thread domain", ibv_td, Handle);
+public!(ibv_xrcd, "XRC domain", ibv_xrcd, Handle);
+
+pub fn allocate(client: &Context, call: Call) -> Result<Handle, VerbError> {
+    expect_reply!(client.call(call)?, Reply::Handle)
+}
+
+pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    // SAFETY: see the module.
+    unsafe {
+        call::create(context, Verb::AllocPd, |client, pd: &mut ibv_pd| {
+            allocate(client, Call::AllocPd).inspect(|handle| *pd = ibv_pd { context, handle: handle.0 })
+        })
+    }
+}
+
+/// The queues live in shared memory, so the program's allocators are accepted and have nothing to allocate.
+pub unsafe extern "C" fn alloc_parent_domain(
+    context: *mut ibv_context,
+    attr: *mut sys::ibv_parent_domain_init_attr,
+) -> *mut ibv_pd {
+    // SAFETY: see the module.
+    unsafe {
+        call::create(context, Verb::AllocParentDomain, |client, parent: &mut ibv_pd| {
+            let known = sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+            require!((*attr).comp_mask & !known == 0, EINVAL, "comp_mask {:#x} has unknown bits", (*attr).comp_mask);
+            let (pd, domain) = object::required((*attr).pd)?;
+            let td = object::optional((*attr).td).map(|(_, handle)| *handle);
+            let handle = allocate(client, Call::AllocParentDomain { pd: Handle(pd.handle), td })?;
+            *parent = ibv_pd { context, handle: handle.0 };
+            Ok(*domain)
+        })
+    }
+}
+
+pub unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*pd).context, pd, Kind::Pd, (*pd).handle) }
+}
+
+pub unsafe extern "C" fn alloc_td(context: *mut ibv_context, attr: *mut sys::ibv_td_init_attr) -> *mut ibv_td {
+    // SAFETY: see the module.
+    unsafe {
+        call::create(context, Verb::AllocTd, |client, td: &mut ibv_td| {
+            require!((*attr).comp_mask == 0, EINVAL, "comp_mask must be 0");
+            td.context = context;
+            allocate(client, Call::AllocTd)
+        })
+    }
+}
+
+pub unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*td).context, td, Kind::Td, object::state(td).0) }
+}
+
+pub unsafe extern "C" fn open_xrcd(context: *mut ibv_context, attr: *mut sys::ibv_xrcd_init_attr) -> *mut ibv_xrcd {
+    // SAFETY: see the module; the descriptor is only asked about.
+    unsafe {
+        call::create(context, Verb::OpenXrcd, |client, xrcd: &mut ibv_xrcd| {
+            let sys::ibv_xrcd_init_attr { comp_mask, fd, oflags } = *attr;
+            require!(
+                comp_mask < sys::IBV_XRCD_INIT_ATTR_RESERVED,
+                EOPNOTSUPP,
+                "comp_mask {comp_mask:#x} has unknown bits"
+            );
+            let both = sys::IBV_XRCD_INIT_ATTR_FD | sys::IBV_XRCD_INIT_ATTR_OFLAGS;
+            require!(comp_mask == both, EINVAL, "comp_mask needs IBV_XRCD_INIT_ATTR_FD and IBV_XRCD_INIT_ATTR_OFLAGS");
+            let status = (fd != -1).then(|| nix::sys::stat::fstat(BorrowedFd::borrow_raw(fd))).transpose();
+            let status = status.map_err(|errno| VerbError::system("the domain's file", errno))?;
+            let file = status.map(|status| (status.st_dev, status.st_ino));
+            xrcd.context = context;
+            allocate(
+                client,
+                Call::OpenXrcd { file, create: oflags & libc::O_CREAT != 0, exclusive: oflags & libc::O_EXCL != 0 },
+            )
+        })
+    }
+}
+
+pub unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*xrcd).context, xrcd, Kind::Xrcd, object::state(xrcd).0) }
+}

@@ -1,0 +1,250 @@
+//! Memory regions, memory windows and device memory.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_uint, c_void};
+
+use fabric::control::{Call, Handle, Kind, Range, Reply};
+use fabric::verbs::{Access, Verb};
+use fabric::{VerbError, expect_reply, require};
+
+use super::object::{self, public};
+use super::{call, domain, pinning, post};
+use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd};
+use crate::{driver, edge};
+
+// A region's state is its access flags.
+public!(ibv_mr, "MR", ibv_mr, std::sync::atomic::AtomicU32);
+public!(ibv_mw, "memory window", ibv_mw, ());
+// The device writes its memory behind Rust's back. Words give it the alignment that atomics need.
+public!(ibv_dm, "device memory", ibv_dm, (Box<[UnsafeCell<u64>]>, usize));
+
+/// A ConnectX copies to and from its memory in units of this.
+const DM_UNIT: u64 = 4;
+
+fn check_pages(range: Range, access: Access) -> Result<(), VerbError> {
+    if access.contains(Access::ON_DEMAND) {
+        Ok(())
+    } else {
+        pinning::check(range.address, range.length, access.writes())
+    }
+}
+
+/// # Safety
+/// See the module.
+unsafe fn register(
+    pd: *mut ibv_pd,
+    flags: c_uint,
+    place: impl FnOnce(Access) -> Result<(Range, Option<Handle>), VerbError>,
+) -> *mut ibv_mr {
+    let access = Access::from_caller(flags);
+    let mut on_device = false;
+    // SAFETY: the caller's promise. Registering is the program's leave for the device to use the range.
+    unsafe {
+        let mr = call::create((*pd).context, Verb::RegMr, |client, mr: &mut ibv_mr| {
+            let (range, dm) = place(access)?;
+            on_device = dm.is_some();
+            let made = client.register(Handle((*pd).handle), range, access, dm)?;
+            let (addr, length) = (if on_device { 0 } else { range.address } as *mut c_void, range.length as usize);
+            *mr = ibv_mr {
+                context: (*pd).context,
+                pd,
+                addr,
+                length,
+                handle: made.handle.0,
+                lkey: made.key.0,
+                rkey: made.key.0,
+            };
+            Ok(access.bits().into())
+        });
+        if !mr.is_null() {
+            driver::describe_mr(mr, !on_device, flags as c_int);
+        }
+        mr
+    }
+}
+
+pub unsafe extern "C" fn reg_mr(
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_int,
+) -> *mut ibv_mr {
+    let range = Range { address: address as u64, length: length as u64, iova };
+    // SAFETY: see the module.
+    unsafe { register(pd, access as c_uint, |access| check_pages(range, access).map(|()| (range, None))) }
+}
+
+pub unsafe extern "C" fn rereg_mr(
+    mr: *mut ibv_mr,
+    flags: c_int,
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    access: c_int,
+) -> c_int {
+    use std::sync::atomic::Ordering::Relaxed;
+    let changes = |flag: c_uint| flags as c_uint & flag != 0;
+    // SAFETY: see the module.
+    unsafe {
+        let handle = Handle((*mr).handle);
+        call::status((*mr).context, Verb::ReregMr, Some(handle), |client| {
+            let pd = changes(sys::IBV_REREG_MR_CHANGE_PD).then(|| object::required(pd)).transpose()?;
+            let range = |address: *mut c_void, length| Range {
+                address: address as u64,
+                length: length as u64,
+                iova: address as u64,
+            };
+            let new_range = changes(sys::IBV_REREG_MR_CHANGE_TRANSLATION).then(|| range(address, length));
+            let new_access = changes(sys::IBV_REREG_MR_CHANGE_ACCESS).then(|| Access::from_caller(access as c_uint));
+            let access = new_access.unwrap_or(Access::from_bits_retain(object::state(mr).load(Relaxed)));
+            check_pages(new_range.unwrap_or(range((*mr).addr, (*mr).length)), access)?;
+            client.reregister(handle, pd.map(|(pd, _)| Handle(pd.handle)), new_range, new_access)?;
+            object::state(mr).store(access.bits(), Relaxed);
+            driver::describe_mr(mr, true, access.bits() as c_int);
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*mr).context, mr, Kind::Mr, (*mr).handle) }
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: c_uint,
+    flags: u32,
+    list: *mut sys::ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: see the module.
+    unsafe {
+        call::status((*pd).context, Verb::AdviseMr, None, |client| {
+            client.announce(Verb::AdviseMr, Handle((*pd).handle))?;
+            require!(
+                advice <= sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
+                EOPNOTSUPP,
+                "advice {advice} is unknown"
+            );
+            require!(flags & !sys::IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0, EINVAL, "flags {flags:#x} have unknown bits");
+            require!(count != 0, EINVAL, "the list is empty");
+            let writable = advice == sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+            for sge in post::list(list, count as c_int)? {
+                let address = client.paged_range(*object::state(pd), sge, writable)?;
+                let faults = advice != sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT;
+                // Only a caller that waits hears of a failure.
+                if faults && !pinning::populate(address, sge.length.into(), writable) && flags != 0 {
+                    pinning::check(address, sge.length.into(), writable)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: sys::ibv_mw_type) -> *mut ibv_mw {
+    // SAFETY: see the module.
+    unsafe {
+        call::create((*pd).context, Verb::AllocMw, |client, mw: &mut ibv_mw| {
+            let made = expect_reply!(client.call(Call::AllocMw { pd: Handle((*pd).handle), kind })?, Reply::Keyed)?;
+            *mw = ibv_mw { context: (*pd).context, pd, rkey: made.key.0, handle: made.handle.0, type_: kind };
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*mw).context, mw, Kind::Mw, (*mw).handle) }
+}
+
+pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv_alloc_dm_attr) -> *mut ibv_dm {
+    // SAFETY: see the module.
+    unsafe {
+        call::create(context, Verb::AllocDm, |client, dm: &mut ibv_dm| {
+            let sys::ibv_alloc_dm_attr { length, comp_mask, .. } = *attr;
+            require!(comp_mask == 0, EINVAL, "comp_mask must be 0");
+            let most = super::device::ask(client, Call::QueryDevice)?.limits.max_dm_size;
+            require!(
+                most == 0 || length as u64 <= most,
+                EINVAL,
+                "{length} bytes exceed the device's max_dm_size, {most}"
+            );
+            let handle = domain::allocate(client, Call::AllocDm { length: length as u64 })?.0;
+            *dm = ibv_dm {
+                context,
+                memcpy_to_dm: Some(copy_to_dm),
+                memcpy_from_dm: Some(copy_from_dm),
+                comp_mask: sys::IBV_DM_MASK_HANDLE,
+                handle,
+            };
+            Ok(((0..length.div_ceil(8)).map(|_| UnsafeCell::new(0)).collect(), length))
+        })
+    }
+}
+
+pub unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
+    // SAFETY: see the module.
+    unsafe { call::destroy((*dm).context, dm, Kind::Dm, (*dm).handle) }
+}
+
+/// Where a range of device memory is in this process.
+///
+/// # Safety
+/// `dm` is live.
+unsafe fn locate(dm: *mut ibv_dm, offset: u64, length: usize, outside: c_int) -> Result<*mut u8, VerbError> {
+    // SAFETY: the caller's promise.
+    let (words, size) = unsafe { object::state(dm) };
+    if offset.checked_add(length as u64).is_none_or(|end| end > *size as u64) {
+        return Err(VerbError::new(
+            outside,
+            format!("{length} bytes at offset {offset} exceed the {size} bytes of device memory"),
+        ));
+    }
+    Ok(UnsafeCell::raw_get(words.as_ptr()).cast::<u8>().wrapping_add(offset as usize))
+}
+
+/// # Safety
+/// `dm` is live.
+unsafe fn copy_dm(dm: *mut ibv_dm, offset: u64, length: usize, copy: impl FnOnce(*mut u8)) -> c_int {
+    let body = || {
+        // SAFETY: the caller's promise.
+        let place = unsafe { locate(dm, offset, length, libc::EFAULT) }?;
+        require!(
+            (offset | length as u64).is_multiple_of(DM_UNIT),
+            EINVAL,
+            "offset and length must be multiples of {DM_UNIT}"
+        );
+        copy(place);
+        Ok(())
+    };
+    edge::guard(body).err().unwrap_or(0)
+}
+
+unsafe extern "C" fn copy_to_dm(dm: *mut ibv_dm, offset: u64, host: *const c_void, length: usize) -> c_int {
+    // SAFETY: see the module; the range was checked.
+    unsafe { copy_dm(dm, offset, length, |place| place.copy_from(host.cast(), length)) }
+}
+
+unsafe extern "C" fn copy_from_dm(host: *mut c_void, dm: *mut ibv_dm, offset: u64, length: usize) -> c_int {
+    // SAFETY: see the module; the range was checked.
+    unsafe { copy_dm(dm, offset, length, |place| place.copy_to(host.cast(), length)) }
+}
+
+pub unsafe extern "C" fn reg_dm_mr(
+    pd: *mut ibv_pd,
+    dm: *mut ibv_dm,
+    offset: u64,
+    length: usize,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: see the module.
+    unsafe {
+        register(pd, access, |_| {
+            let address = locate(dm, offset, length, libc::EINVAL)? as u64;
+            Ok((Range { address, length: length as u64, iova: 0 }, Some(Handle((*dm).handle))))
+        })
+    }
+}
