@@ -3,6 +3,7 @@
 //! That runs the providers' code, which may print, crash or hang, so it happens in a process of its own.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -13,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 /// How long a driver may take.
 const PATIENCE_SECONDS: u32 = 30;
+
+/// The offset of `dev_name` in the public `ibv_device`.
+const DEV_NAME: usize = 2 * size_of::<usize>() + 72;
 
 /// The index of `ops.post_send` among the words of the public `ibv_context`.
 const POST_SEND_WORD: usize = 26;
@@ -25,7 +29,7 @@ const GRH_REQUIRED: u8 = 1;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Listed {
     pub name: String,
-    /// The errno of `ibv_open_device`, if that failed.
+    /// The errno with which its device node or `ibv_open_device` refused.
     pub open_error: Option<i32>,
     /// The file that serves the open device.
     pub provider: Option<PathBuf>,
@@ -88,7 +92,13 @@ unsafe fn list(library: *mut c_void) -> Result<Vec<Listed>, String> {
         let mut count = 0;
         let devices = devices(&mut count);
         let try_device = |device: Pointer| {
-            let (name, context) = (text(name(device)), open(device));
+            let name = text(name(device));
+            // libibverbs would wait 5 s for udev, try another path, and report that one's errno.
+            let node = format!("/dev/infiniband/{}", text(device.byte_add(DEV_NAME).cast()));
+            if let Err(error) = File::options().read(true).write(true).open(node) {
+                return Listed { open_error: error.raw_os_error(), name, ..Listed::default() };
+            }
+            let context = open(device);
             if context.is_null() {
                 return Listed { open_error: Some(Errno::last_raw()), name, ..Listed::default() };
             }
