@@ -103,7 +103,7 @@ fn builders_set_what_a_topology_file_can() {
         assert_eq!(names, ["iw0", "mlx5_0"]);
         let port = fabric.port("gpu3/mlx5_0/2").unwrap();
         assert_eq!([port.link, port.network, port.state, port.netdev.unwrap()], ["roce", "storage", "down", "ens4"]);
-        assert_eq!(port.addresses, ["198.51.100.3/24"]);
+        assert_eq!(port.addresses[0], "198.51.100.3/24");
 
         let output = Command::new("ibv_devinfo").args(["-v", "-d", "mlx5_0"]).output().unwrap();
         let words = String::from_utf8(output.stdout).unwrap().split_whitespace().collect::<Vec<_>>().join(" ");

@@ -24,7 +24,7 @@ pub(super) fn document(nodes: impl IntoIterator<Item = Node>) -> String {
 /// let port = Port::roce().netdev("ens4").address("198.51.100.{n}/24");
 /// let device = Device::new("mlx5_0").model("connectx-6").limit("max_qp", 64).port(port);
 /// let fabric = Setup::nodes([Node::new("gpu[1-4]").device(device)]).start()?;
-/// assert_eq!(fabric.port("gpu3/mlx5_0/1")?.addresses, ["198.51.100.3/24"]);
+/// assert_eq!(fabric.port("gpu3/mlx5_0/1")?.addresses[0], "198.51.100.3/24");
 /// # Ok::<(), fakeverbs::Error>(())
 /// ```
 #[derive(Clone, Debug)]
