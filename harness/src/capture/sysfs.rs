@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use fabric::address::{Gid, Lid};
+use fabric::address::{Gid, Lid, Pkey};
 use fabric::topology::{GidType, spelling};
 
 use super::host::{Device, GidSlot, Host, Netdev, Pci, Port, Uverbs};
@@ -142,7 +142,6 @@ fn device(folder: &Folder, name: String, classes: &Folder) -> Device {
 }
 
 fn port(folder: &Folder, number: u8, device: &Device) -> Port {
-    let pkey = |index: u16| folder.parsed(&format!("pkeys/{index}"), spelling::pkey).unwrap_or_default();
     let gid_indexes = folder.join("gids").numbered::<u16>();
     let mut port = Port {
         number,
@@ -155,7 +154,7 @@ fn port(folder: &Folder, number: u8, device: &Device) -> Port {
         lmc: folder.number("lid_mask_count"),
         cap_mask: folder.number("cap_mask"),
         gid_table_len: gid_indexes.last().map(|last| u32::from(*last) + 1),
-        pkeys: folder.join("pkeys").numbered().last().map(|last| (0..=*last).map(pkey).collect()),
+        pkeys: pkeys(&folder.join("pkeys")),
         ..Port::default()
     };
     let has_ip_gids = device.has_ip_gids(&port);
@@ -174,6 +173,16 @@ fn port(folder: &Folder, number: u8, device: &Device) -> Port {
     };
     port.gids = gid_indexes.into_iter().filter_map(slot).collect();
     port
+}
+
+/// A slot that is missing from the tree is empty.
+fn pkeys(folder: &Folder) -> Option<Vec<Pkey>> {
+    let indexes = folder.numbered::<u16>();
+    let mut table = vec![Pkey(0); usize::from(*indexes.last()?) + 1];
+    for index in indexes {
+        table[usize::from(index)] = folder.parsed(&index.to_string(), spelling::pkey).unwrap_or_default();
+    }
+    Some(table)
 }
 
 /// The interface that the port's GIDs name, or else the card's own for that port. Old kernels number it in `dev_id`.
