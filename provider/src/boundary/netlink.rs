@@ -9,7 +9,7 @@ use netlink_packet_core::NlasIterator;
 
 pub use framing::{Record, exchange};
 
-use crate::{driver, membership, sys};
+use crate::{driver, membership, sys, verbs};
 
 /// The number of every device file, 1:3, in the kernel's encoding.
 const DEVICE_NUMBER: u64 = 1 << 8 | 3;
@@ -124,6 +124,7 @@ fn device_record(indexed @ (_, device): Indexed<'_>) -> Record {
     };
     let mut record = handle(indexed)
         .with_u32(sys::RDMA_NLDEV_ATTR_PORT_INDEX, device.ports.len() as u32)
+        .with_u64(sys::RDMA_NLDEV_ATTR_CAP_FLAGS, verbs::device_cap_flags(device))
         .with_u64(sys::RDMA_NLDEV_ATTR_NODE_GUID, device.node_guid.0)
         .with_u64(sys::RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, device.sys_image_guid.0)
         .with(sys::RDMA_NLDEV_ATTR_DEV_NODE_TYPE, [device.node_type as u8])
