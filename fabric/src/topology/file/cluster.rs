@@ -9,6 +9,7 @@ use super::hostlist::Hostlist;
 use super::port::{Interfaces, Position};
 use super::{device, gids, spelling, uniqueness};
 use crate::address::Lid;
+use crate::fault;
 use crate::topology::{Device, InterfaceAddress, Link, Netdev, Node, NodeType, Port, PortState, Topology};
 
 /// The most nodes in a topology.
@@ -41,8 +42,14 @@ pub fn build(root: Table) -> Result<Topology> {
     uniqueness::check(&topology, &tables)?;
     assign_management_addresses(&mut topology, &tables)?;
     assign_lids(&mut topology).or_else(|cause| root.refuse("node", cause))?;
-    root.set("faults", &mut topology.faults, |value| value.list(MAX_FAULTS, |line| line.verbatim(1024)))?;
-    Ok(topology)
+    let faults = root.read("faults", |value| value.list(MAX_FAULTS, |line| checked_fault(line, &topology)))?;
+    Ok(Topology { faults: faults.unwrap_or_default(), ..topology })
+}
+
+fn checked_fault(value: Value, topology: &Topology) -> Result<String> {
+    let line = value.verbatim(1024)?;
+    fault::parse(&fault::split(&line), topology).or_else(|error| value.refuse(error))?;
+    Ok(line)
 }
 
 /// The `[[node]]` tables with their names, counted before any range is expanded.

@@ -75,6 +75,11 @@ impl<'a> Table<'a> {
     pub fn allow(self, what: &str, known: &[&[&str]]) -> Result<Self> {
         let is_known = |key: &str| known.iter().any(|keys| keys.contains(&key));
         match self.entries.keys().filter(|key| !is_known(key.get_ref())).min_by_key(|key| key.span().start) {
+            // TOML files a key under the last table header, so one that is added at the end of a file goes astray.
+            Some(key) if ["faults", "version"].contains(&key.get_ref().as_ref()) => {
+                let cause = format!("{} belongs to the top level: put it before the first [[node]]", key.get_ref());
+                Err(Problem { at: key.span().start, cause })
+            }
             Some(key) => Err(Problem { at: key.span().start, cause: unknown(what, key.get_ref(), &known.concat()) }),
             None => Ok(self),
         }

@@ -219,6 +219,8 @@ fn refusals_give_the_line_and_the_cause() {
         (pair("port.addresses = '10.0.0.1/8'"), "4: duplicate address 10.0.0.1 on n1/fake0/1 and n2/fake0/1"),
         (with_device("port = [{ guid = '02fa:6e00:0001:0002' },\n{}]"), "4: duplicate port GUID"),
         (with_port("\naddresses = ['192.0.2.1', '198.19.0.1']"), "6: this subnet overlaps 198.18.0.0/15"),
+        (format!("faults = ['heal',\n'link-dwon a/fake0/1']\n{}", with_device("")), "2: unknown fault"),
+        (with_port("faults = []"), "5: faults belongs to the top level"),
         (pair("port.lid = 7"), "4: duplicate LID 7"),
         (pair("node_guid = 7"), "4: duplicate node GUID"),
     ] {
