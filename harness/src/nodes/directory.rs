@@ -58,7 +58,7 @@ impl Directory {
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = remove(&self.path);
     }
 }
 
@@ -66,7 +66,16 @@ impl Drop for Directory {
 pub(super) fn clear_if_abandoned(path: &Path) -> bool {
     let ours = path.file_name().is_some_and(|name| name.to_string_lossy().trim_start_matches('.').starts_with(PREFIX))
         && path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw());
-    ours && lock(path).is_ok_and(|_held| fs::remove_dir_all(path).is_ok())
+    ours && lock(path).is_ok_and(|_held| remove(path).is_ok())
+}
+
+/// Removes a fabric's directory, whose lock the caller holds.
+pub(super) fn remove(path: &Path) -> io::Result<()> {
+    // Under its own name, the library shows a process of that fabric the nodes' trees merged with the host's.
+    let mut doomed = path.as_os_str().to_owned();
+    doomed.push("-ended");
+    fs::rename(path, &doomed)?;
+    fs::remove_dir_all(doomed)
 }
 
 /// TMPDIR if it is set. Otherwise memory is preferred, where a node's sysfs takes a fraction of the time.

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Context, Error, Result};
 use super::launch::{self, Call, Invocation, Started};
 use super::namespaces::{self, Namespaces};
-use super::{Isolation, Site, network, processes, rendezvous};
+use super::{Isolation, Site, directory, network, processes, rendezvous};
 
 /// From the process that started the fabric. Each is answered with `Result<()>`.
 #[derive(Serialize, Deserialize)]
@@ -79,7 +79,7 @@ impl Keeper {
                 if parent_lives.unwrap_or(false) {
                     let _ = wire::send(theirs.as_fd(), &Result::Ok(()), &[]);
                 } else {
-                    let _ = std::fs::remove_dir_all(site.directory());
+                    let _ = directory::remove(site.directory());
                 }
                 exit(0)
             }
