@@ -11,7 +11,7 @@ use super::library::Library;
 use super::quiet;
 use crate::{edge, sys};
 
-/// `ibv_sysfs_dev`, the same from libibverbs 1.1 to rdma-core 12.
+/// `ibv_sysfs_dev`, the same from libibverbs 1.1.8 to rdma-core 12.
 #[repr(C)]
 struct Candidate {
     names: [[u8; sys::IBV_SYSFS_NAME_MAX as usize]; 2],

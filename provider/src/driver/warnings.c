@@ -15,7 +15,7 @@ int fakeverbs_fprintf_chk(FILE *stream, int flag, const char *format, ...);
 
 int __vfprintf_chk(FILE *stream, int flag, const char *format, va_list arguments);
 
-/* Both formats have been the same since libibverbs 1.1. */
+/* Both formats have been the same since libibverbs 1.1.8. */
 static const char STALE_DRIVER[] = "libibverbs: Warning: couldn't load driver '%s': %s\n";
 static const char NO_DRIVER[] = "libibverbs: Warning: no userspace device-specific driver found for %s\n";
 
