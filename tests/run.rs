@@ -136,13 +136,13 @@ fn sigkill_of_the_keeper_is_reported_and_leaves_nothing() {
 fn the_next_run_clears_a_dead_fabrics_files_and_no_others() {
     Fabric::new("ib-pair")
         .outside(
-            r#"mkdir -p tmp/fakeverbs-fabric-dead/nodes tmp/other precious; touch precious/file
-            ln -s ../precious tmp/fakeverbs-fabric-link
+            r#"mkdir -p tmp/.fakeverbs-fabric-dead/nodes tmp/other precious; touch precious/file
+            ln -s ../precious tmp/.fakeverbs-fabric-link
             fakeverbs run -- sh -c 'fakeverbs run -- true && fakeverbs status >/dev/null'
-            ls tmp precious"#,
+            ls -A tmp precious"#,
         )
         .assert_success()
-        .assert_stdout("precious:\nfile\n\ntmp:\nfakeverbs-fabric-link\nother\n");
+        .assert_stdout("precious:\nfile\n\ntmp:\n.fakeverbs-fabric-link\nother\n");
 }
 
 #[test]

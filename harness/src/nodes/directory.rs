@@ -12,8 +12,8 @@ use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::error::{Context, Result};
 
-const PREFIX: &str = "fakeverbs-fabric-";
-const SHARED_MEMORY: &str = "/dev/shm";
+/// Hidden, so that `rm -rf /dev/shm/*` spares it and test collectors don't follow the link cycles of its sysfs.
+const PREFIX: &str = ".fakeverbs-fabric-";
 /// The size from which a file system in memory is used. Docker's `/dev/shm` has 64 MB, which MPI needs.
 const ROOMY: u128 = 512 << 20;
 
@@ -32,11 +32,9 @@ impl Directory {
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
             clear_if_abandoned(&entry.path());
         }
-        // Test scripts often empty `/dev/shm/*`, and that glob spares a hidden name.
-        let prefix = if parent.starts_with(SHARED_MEMORY) { format!(".{PREFIX}") } else { PREFIX.into() };
         loop {
             let mut builder = tempfile::Builder::new();
-            builder.prefix(&prefix).permissions(Permissions::from_mode(0o700));
+            builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
             let path = builder.tempdir_in(&parent).trying_to(&purpose)?.keep();
             // Until it is locked, another fabric that starts may take it for abandoned.
             match lock(&path) {
@@ -64,7 +62,7 @@ impl Drop for Directory {
 
 /// Removes `path` if it is the directory of one of this user's fabrics and that fabric is dead.
 pub(super) fn clear_if_abandoned(path: &Path) -> bool {
-    let ours = path.file_name().is_some_and(|name| name.to_string_lossy().trim_start_matches('.').starts_with(PREFIX))
+    let ours = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
         && path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw());
     ours && lock(path).is_ok_and(|_held| remove(path).is_ok())
 }
@@ -89,7 +87,7 @@ fn parent() -> PathBuf {
         path.is_absolute() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok() && size >= ROOMY
     };
     let in_memory = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
-    in_memory.into_iter().chain([SHARED_MEMORY.into()]).find(usable).unwrap_or_else(|| "/tmp".into())
+    in_memory.into_iter().chain(["/dev/shm".into()]).find(usable).unwrap_or_else(|| "/tmp".into())
 }
 
 fn lock(path: &Path) -> io::Result<File> {
