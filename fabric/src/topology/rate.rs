@@ -76,7 +76,7 @@ impl Rate {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (whole, half) = (self.megabits() / 1000, if self.megabits() % 1000 == 0 { "" } else { ".5" });
+        let (whole, half) = (self.megabits() / 1000, if self.megabits().is_multiple_of(1000) { "" } else { ".5" });
         write!(f, "{whole}{half} Gb/sec ({}X {})", self.lanes(), self.lane().0)
     }
 }
