@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Kernel;
-use super::execute::{Step, Waiting};
+use super::execute::{Awaited, Step};
 use super::qp::Qp;
 use crate::address::{AddressVector, Gid, Lid, Qpn};
 use crate::control::{Addressed, Handle, Kind};
@@ -182,7 +182,7 @@ impl Kernel {
         let (remaining, busy): (Vec<_>, Vec<_>) =
             self.deliver_datagram(key, sender, work, recipients).into_iter().unzip();
         if let Some(route) = busy.first() {
-            self.stall(key, request, Waiting::ForSender).0.remaining = remaining;
+            self.stall(key, request, Awaited::Sender).0.remaining = remaining;
             return self.wait_for_sender(key, request, Some(route));
         }
         self.complete(key, sender, request, Ok(1));

@@ -22,16 +22,16 @@ pub enum Step {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Waiting {
-    ForAnswer,
-    ForReceive,
-    ForSender,
+pub enum Awaited {
+    Answer,
+    Receive,
+    Sender,
 }
 
 /// The request at the head of a send queue, once it has had to wait.
 pub struct Stalled {
     pub position: u32,
-    waiting: Waiting,
+    awaited: Awaited,
     since: Instant,
     reported: bool,
     /// The QPs that a datagram has yet to reach.
@@ -194,10 +194,10 @@ impl Kernel {
     }
 
     /// Notes that the head request waits, and gives how long it has for this reason.
-    pub(super) fn stall(&mut self, key: Handle, request: &Posted<'_>, waiting: Waiting) -> (&mut Stalled, Duration) {
+    pub(super) fn stall(&mut self, key: Handle, request: &Posted<'_>, awaited: Awaited) -> (&mut Stalled, Duration) {
         let (now, stalled) = (Instant::now(), &mut self.qp_mut(key).progress.stalled);
-        stalled.take_if(|stalled| stalled.waiting != waiting);
-        let new = Stalled { position: request.position, waiting, since: now, reported: false, remaining: Vec::new() };
+        stalled.take_if(|stalled| stalled.awaited != awaited);
+        let new = Stalled { position: request.position, awaited, since: now, reported: false, remaining: Vec::new() };
         let stalled = stalled.get_or_insert(new);
         let age = now - stalled.since;
         (stalled, age)
@@ -208,18 +208,18 @@ impl Kernel {
         &mut self,
         key: Handle,
         request: &Posted<'_>,
-        waiting: Waiting,
+        awaited: Awaited,
         budget: Option<Duration>,
         cause: &str,
     ) -> Option<Instant> {
-        let (stalled, age) = self.stall(key, request, waiting);
+        let (stalled, age) = self.stall(key, request, awaited);
         let left =
             budget.map_or(Some(Duration::MAX), |budget| budget.checked_sub(age).filter(|left| !left.is_zero()))?;
         if age >= LONG_WAIT && !std::mem::replace(&mut stalled.reported, true) {
             self.record_long_wait(key, request, age, cause);
         }
         // A posted receive rings; everything else has to be looked for.
-        let pause = if waiting == Waiting::ForReceive { LONG_WAIT } else { backoff(age, Duration::from_millis(250)) };
+        let pause = if awaited == Awaited::Receive { LONG_WAIT } else { backoff(age, Duration::from_millis(250)) };
         Some(Instant::now() + pause.min(left))
     }
 
@@ -233,7 +233,7 @@ impl Kernel {
             return self.complete(key, sender, request, Ok(packets));
         }
         let attrs = qp.attrs;
-        match self.retry(key, request, Waiting::ForAnswer, attrs.retry_budget(), cause) {
+        match self.retry(key, request, Awaited::Answer, attrs.retry_budget(), cause) {
             Some(due) => Step::Retry(due),
             None => {
                 let (budget, tries, timeout) =
@@ -260,7 +260,7 @@ impl Kernel {
         }
         let tries = qp.attrs.rnr_retry;
         let budget = (tries != 7).then(|| self.qps[&responder].attrs.rnr_delay() * u32::from(tries));
-        let Some(due) = self.retry(key, request, Waiting::ForReceive, budget, &cause) else {
+        let Some(due) = self.retry(key, request, Awaited::Receive, budget, &cause) else {
             let cause = format!("{cause}, and rnr_retry is {tries}");
             return self.fail_request(key, sender, request, WcStatus::RnrRetryExceeded, &cause);
         };
@@ -273,11 +273,11 @@ impl Kernel {
 
     /// Another sender is in the way. One that has stopped or died holds up only itself.
     pub(super) fn wait_for_sender(&mut self, key: Handle, request: &Posted<'_>, route: Option<&Route>) -> Step {
-        let (_, age) = self.stall(key, request, Waiting::ForSender);
-        if let Some(route) = route.filter(|_| age >= STUCK) {
-            if let Next::Busy(claim) = route.inbox.queue.next() {
-                route.inbox.queue.pass(claim.position);
-            }
+        let (_, age) = self.stall(key, request, Awaited::Sender);
+        if let Some(route) = route.filter(|_| age >= STUCK)
+            && let Next::Busy(claim) = route.inbox.queue.next()
+        {
+            route.inbox.queue.pass(claim.position);
         }
         if let Some(route) = route.filter(|_| request.work.opcode.is_atomic()) {
             self.board.free_stale_locks(route.spec.device, |holder| self.is_at_work(holder));

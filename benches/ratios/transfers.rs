@@ -1,0 +1,76 @@
+//! Latency and bandwidth. A server runs on core 0 and its client on core 1, and so do the references' two sides.
+
+use crate::support::{Fabric, Listening, require};
+use crate::table::{Table, Target, number};
+
+const PERFTEST_PORT: u16 = 18515;
+const UCX_PORT: u16 = 13337;
+const MIB: u64 = 1 << 20;
+
+/// Runs a perftest tool between the nodes, and gives a column of its result.
+fn perftest(fabric: &Fabric, tool: &str, size: u64, iterations: u64, column: usize) -> f64 {
+    let command = format!("{tool} -F -s {size} -n {iterations}");
+    let (server, client) = (format!("taskset -c 0 {command}"), format!("taskset -c 1 {command} node1"));
+    let outcome = fabric.pair(&server, Listening::Tcp(PERFTEST_PORT), &client);
+    let (from, to) = if tool == "ib_read_bw" { ("node1", "node2") } else { ("node2", "node1") };
+    outcome.assert_success().assert_bytes_crossed(from, to, size * iterations);
+    number(&outcome.stdout, &size.to_string(), column)
+}
+
+/// The median half round trip, in microseconds.
+fn latency(fabric: &Fabric, tool: &str) -> f64 {
+    perftest(fabric, tool, 8, 200_000, 4)
+}
+
+/// The average, in MiB/s.
+fn bandwidth(fabric: &Fabric, tool: &str) -> f64 {
+    perftest(fabric, tool, MIB, 4000, 3)
+}
+
+fn ucx_command(transports: &str, iterations: u64, core: u8) -> String {
+    format!("env UCX_TLS={transports} ucx_perftest -c {core} -t tag_lat -s 8 -n {iterations}")
+}
+
+/// UCX's median half round trip over the emulated device, in microseconds.
+fn ucx_on_device(fabric: &Fabric) -> f64 {
+    let [server, client] = [0, 1].map(|core| ucx_command("rc_v", 200_000, core));
+    let outcome = fabric.pair(&server, Listening::Tcp(UCX_PORT), &format!("{client} node1"));
+    outcome.assert_success().assert_bytes_crossed("node2", "node1", 8 * 200_000);
+    number(&outcome.stdout, "Final:", 2)
+}
+
+/// The same with no fakeverbs at all, in a network namespace with only loopback.
+fn ucx_alone(fabric: &Fabric, transports: &str, iterations: u64) -> f64 {
+    let [server, client] = [0, 1].map(|core| ucx_command(transports, iterations, core));
+    let outcome = fabric.outside(&format!(
+        "{server} >/dev/null &
+        wait_until grep -q ':{UCX_PORT:04X} 0*:0000 0A' /proc/net/tcp
+        {client} 127.0.0.1
+        wait"
+    ));
+    number(&outcome.assert_success().stdout, "Final:", 2)
+}
+
+fn bare(fabric: &Fabric, measure: &str) -> f64 {
+    number(&fabric.outside(&format!("bare_copy {measure}")).assert_success().stdout, measure, 1)
+}
+
+pub fn measure(table: &Table) {
+    require("ib_send_lat", "perftest");
+    require("ucx_perftest", "ucx-utils");
+    let fabric = Fabric::new("ib-pair").client_with("bare_copy", "cc", &["-O2"]);
+    table.compare("`ib_send_lat`, 8 B / UCX `tag_lat` over shared memory", "µs", Target::AtMost(1.5), || {
+        [latency(&fabric, "ib_send_lat"), ucx_alone(&fabric, "sm", 500_000)]
+    });
+    table.compare("`ib_write_lat`, 8 B / bare `process_vm_writev`", "µs", Target::AtMost(1.25), || {
+        [latency(&fabric, "ib_write_lat"), bare(&fabric, "latency")]
+    });
+    for tool in ["ib_write_bw", "ib_read_bw", "ib_send_bw"] {
+        table.compare(&format!("`{tool}`, 1 MiB / bare `process_vm_writev`"), "MiB/s", Target::AtLeast(0.85), || {
+            [bandwidth(&fabric, tool), bare(&fabric, "bandwidth")]
+        });
+    }
+    table.compare("UCX `tag_lat`: loopback TCP / the emulated device", "µs", Target::AtLeast(5.0), || {
+        [ucx_alone(&fabric, "tcp", 30_000), ucx_on_device(&fabric)]
+    });
+}
