@@ -257,3 +257,30 @@ fn a_fabric_behind_a_link_with_a_long_name_keeps_its_directory_hidden() {
             cd /sys/class/infiniband; env pwd; ls; cd /usr; ls ../sys/class/infiniband_verbs'"#;
     Fabric::new("ib-pair").outside(script).assert_stdout("/sys/class/infiniband\nfake0\nabi_version\nuverbs0\n");
 }
+
+/// Otherwise `rm -r` of that directory would go on into the host's `/dev`.
+#[test]
+fn a_walk_of_the_fabrics_own_directory_never_leads_to_the_hosts_files() {
+    let script = r#"same() { "$@" 2>&1 | sort >hooked; LD_PRELOAD= "$@" 2>&1 | sort | diff hooked -; grep -q uverbs0 hooked; }
+        tree=$FAKEVERBS_FABRIC/nodes
+        same find $tree -printf '%p %y\n'
+        same perl -MFile::Find -MCwd -e 'find(sub { print getcwd, " $_\n" }, @ARGV)' $tree
+        same /usr/bin/python3 -c 'import os, sys
+os.listdir("/sys/class"), os.chdir("/dev/infiniband")
+for path, _, files, fd in os.fwalk(sys.argv[1]): print(path, sorted(files), sorted(os.listdir(os.open("..", 0, dir_fd=fd))))' $tree
+        same bash -c 'cd $0/node1/dev; pwd -P; ls; cd infiniband; echo * ../*' $tree"#;
+    Fabric::new("ib-pair").isolation(Isolation::Preload).script(script).assert_success();
+}
+
+#[test]
+fn changing_a_device_file_does_not_reach_the_hosts() {
+    let machine = "mount -t tmpfs none elsewhere; touch elsewhere/null; mount --bind /dev/null elsewhere/null
+        mkdir elsewhere/infiniband; install -m 644 /dev/null elsewhere/infiniband/uverbs0
+        mount --rbind elsewhere /dev
+        fakeverbs run --isolation preload -- sh -c 'file=/dev/infiniband/uverbs0; chmod 0 $file; mv $file /dev/x; rm $file' 2>&1 |
+            grep -c 'Permission denied'
+        stat -c %a /dev/infiniband/uverbs0";
+    let outcome =
+        Fabric::new("ib-pair").file("machine", machine).outside("mkdir elsewhere; unshare -Urm bash -e machine");
+    outcome.assert_success().assert_stdout("3\n644\n");
+}

@@ -184,7 +184,8 @@ static void cancellation(void)
 	for (long which = 0; which <= 5; which++) {
 		void *result;
 		pthread_t thread = start(which);
-		pthread_cancel(thread);
+		if (which < 5)
+			pthread_cancel(thread);
 		CHECK(!pthread_join(thread, &result) && result == PTHREAD_CANCELED && cleaned_up);
 	}
 }

@@ -10,7 +10,7 @@ use super::path::{self, PathBuffer, components};
 use super::{Outcome, announce_discovery, bytes, device, fail, interpose, keeping_errno, serve, setting};
 use crate::membership;
 use crate::preload::overlay::{Located, Owner};
-use crate::preload::{identity, listing};
+use crate::preload::{entrance, identity, listing};
 
 /// What an open file is to the caller.
 trait Handle: Outcome {
@@ -153,6 +153,7 @@ fn open_visible<T: Handle>(
     // SAFETY: the call has just opened the handle.
     if let Some(fd) = (handle != T::FAILED).then(|| unsafe { handle.descriptor() }).filter(|fd| is_directory(*fd)) {
         DIRECTORIES.suspect(fd);
+        entrance::note(fd, owner != Owner::Host);
     }
     handle
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 
 use super::descriptor::DIRECTORIES;
 use super::{Outcome, bytes, fail, keeping_errno, setting};
+use crate::preload::entrance;
 use crate::preload::overlay::{self, Located};
 
 /// Small enough for a signal handler's stack.
@@ -142,10 +143,17 @@ pub fn may_concern_node(at: c_int, path: &[u8]) -> bool {
     }
 }
 
-/// The directory that `at` refers to. Whether it is in one of the node's trees is noted for the next time.
+/// The name that programs know for the directory `at`. Whether it is the node's is noted for the next time.
 pub fn directory(at: c_int) -> Option<PathBuffer> {
-    let path = PathBuffer::of_directory(at);
-    DIRECTORIES.learn(at, path.as_ref().is_some_and(|path| starts_in_tree(overlay::visible(path.as_bytes()))));
+    let mut path = PathBuffer::of_directory(at);
+    if let Some(path) = &mut path {
+        let hidden = path.length - overlay::visible(path.as_bytes()).len();
+        if hidden > 0 && entrance::is_through_node(at) {
+            path.bytes.copy_within(hidden..path.length, 0);
+            path.truncate(path.length - hidden);
+        }
+    }
+    DIRECTORIES.learn(at, path.as_ref().is_some_and(|path| starts_in_tree(path.as_bytes())));
     path
 }
 

@@ -1,13 +1,13 @@
-//! The calls that ask about a path without opening it, and the working directory.
+//! The calls that use a path without opening it, and the working directory.
 
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::AT_FDCWD;
 
-use super::copy_out;
 use super::overlay::{self, Located, Owner};
+use super::{copy_out, entrance};
 use crate::hooks::descriptor::DIRECTORIES;
-use crate::hooks::path::{self, locating, redirected};
+use crate::hooks::path::{self, PathBuffer, locating, redirected};
 use crate::hooks::stat::follows;
 use crate::hooks::{bytes, fail, interpose, setting};
 
@@ -89,20 +89,38 @@ unsafe fn working_directory(buffer: *mut c_char, room: usize, next: impl FnOnce(
         return next();
     }
     match path::directory(AT_FDCWD) {
-        Some(real) if overlay::visible(real.as_bytes()).len() < real.as_bytes().len() => {
-            // SAFETY: the caller's promise.
-            unsafe { hand_over(overlay::visible(real.as_bytes()), buffer, room) }
-        }
+        // SAFETY: the caller's promise.
+        Some(known) if path::starts_in_tree(known.as_bytes()) => unsafe { hand_over(known.as_bytes(), buffer, room) },
         _ => next(),
     }
 }
 
-/// Takes note of a change of the working directory.
-fn moved(result: c_int) -> c_int {
+/// Takes note of a change of the working directory. `as_node` says whether the way led through the node's view.
+fn moved(result: c_int, as_node: impl FnOnce() -> bool) -> c_int {
     if result == 0 && setting::in_fabric() {
+        // A `vfork` child shares the note with its parent, so it changes only where it matters.
+        let real = PathBuffer::of_directory(AT_FDCWD);
+        if real.is_some_and(|real| overlay::visible(real.as_bytes()).len() < real.as_bytes().len()) {
+            entrance::note(AT_FDCWD, as_node());
+        }
         path::directory(AT_FDCWD);
     }
     result
+}
+
+/// Runs a call that changes `path`, unless that is the node's: it would reach the host's file of the same name.
+///
+/// # Safety
+/// `path` is null or a C string.
+#[inline]
+unsafe fn changing(at: c_int, path: *const c_char, call: impl FnOnce() -> c_int) -> c_int {
+    let is_nodes = |located: Option<&Located>| c_int::from(located.is_some_and(|it| it.owner() == Owner::Node));
+    // SAFETY: the caller's promise.
+    match unsafe { locating(at, path, false, is_nodes) } {
+        0 => call(),
+        1 => fail(libc::EACCES),
+        failed => failed,
+    }
 }
 
 interpose! {
@@ -142,8 +160,26 @@ interpose! {
     fn canonicalize_file_name(path: *const c_char) -> *mut c_char =
         |next| canonical(path, std::ptr::null_mut(), |path| next(path));
 
-    fn chdir(path: *const c_char) -> c_int = |next| moved(redirected(AT_FDCWD, path, true, |path| next(path)));
-    fn fchdir(fd: c_int) -> c_int = |next| moved(next(fd));
+    fn unlink, remove(path: *const c_char) -> c_int = |next| changing(AT_FDCWD, path, || next(path));
+    fn unlinkat(at: c_int, path: *const c_char, flags: c_int) -> c_int =
+        |next| changing(at, path, || next(at, path, flags));
+    fn chmod(path: *const c_char, mode: libc::mode_t) -> c_int = |next| changing(AT_FDCWD, path, || next(path, mode));
+    fn fchmodat(at: c_int, path: *const c_char, mode: libc::mode_t, flags: c_int) -> c_int =
+        |next| changing(at, path, || next(at, path, mode, flags));
+    fn chown(path: *const c_char, user: libc::uid_t, group: libc::gid_t) -> c_int =
+        |next| changing(AT_FDCWD, path, || next(path, user, group));
+    fn fchownat(at: c_int, path: *const c_char, user: libc::uid_t, group: libc::gid_t, flags: c_int) -> c_int =
+        |next| changing(at, path, || next(at, path, user, group, flags));
+    fn rename(from: *const c_char, to: *const c_char) -> c_int = |next| changing(AT_FDCWD, from, || next(from, to));
+    fn renameat(at: c_int, from: *const c_char, to_at: c_int, to: *const c_char) -> c_int =
+        |next| changing(at, from, || next(at, from, to_at, to));
+    fn renameat2(at: c_int, from: *const c_char, to_at: c_int, to: *const c_char, flags: u32) -> c_int =
+        |next| changing(at, from, || next(at, from, to_at, to, flags));
+
+    fn chdir(path: *const c_char) -> c_int = |next| {
+        locating(AT_FDCWD, path, true, |located| moved(next(located.map_or(path, Located::real)), || located.is_some()))
+    };
+    fn fchdir(fd: c_int) -> c_int = |next| moved(next(fd), || entrance::is_through_node(fd));
     fn getcwd(buffer: *mut c_char, room: usize) -> *mut c_char =
         |next| working_directory(buffer, room, || next(buffer, room));
     fn __getcwd_chk(buffer: *mut c_char, room: usize, size: usize) -> *mut c_char =

@@ -4,6 +4,7 @@
 //! fabric's directory is gone.
 
 pub mod endpoint;
+pub mod entrance;
 mod files;
 pub mod identity;
 mod ifaddrs;

@@ -41,7 +41,12 @@ pub fn visible(real: &[u8]) -> &[u8] {
         (starts_in_tree(rest) && components(fabric).next_back() == components(ours.as_bytes()).next_back())
             .then_some(rest)
     };
-    (0..real.len()).find_map(inside).unwrap_or(real)
+    // A merged directory that the host has too is opened there, so the node's half was reached by its real name.
+    let is_half = |rest: &&[u8]| {
+        let mut on_host = PathBuffer::new();
+        MERGED.contains(rest) && on_host.push(rest).is_ok() && on_host.exists()
+    };
+    (0..real.len()).find_map(inside).filter(|rest| !is_half(rest)).unwrap_or(real)
 }
 
 /// Whose file a path names.
@@ -72,7 +77,7 @@ pub fn locate(at: c_int, path: &[u8], follow: bool) -> Result<Option<Located>, c
     let mut located = Located { path: root, root_length, claim: None, special: [0; 64], links_followed: 0 };
     if !path.starts_with(b"/") {
         let Some(base) = path::directory(at) else { return Ok(None) };
-        let base = visible(base.as_bytes());
+        let base = base.as_bytes();
         let reaches_root = components(path).take_while(|name| *name == b"..").count() >= components(base).count();
         if starts_in_tree(base) {
             located.walk(base, true)?;
