@@ -266,7 +266,7 @@ fn a_walk_of_the_fabrics_own_directory_never_leads_to_the_hosts_files() {
         same find $tree -printf '%p %y\n'
         same perl -MFile::Find -MCwd -e 'find(sub { print getcwd, " $_\n" }, @ARGV)' $tree
         same /usr/bin/python3 -c 'import os, sys
-os.listdir("/sys/class"), os.chdir("/dev/infiniband")
+os.listdir("/sys/class"), os.environ["LD_PRELOAD"] and os.chdir("/dev/infiniband")
 for path, _, files, fd in os.fwalk(sys.argv[1]): print(path, sorted(files), sorted(os.listdir(os.open("..", 0, dir_fd=fd))))' $tree
         same bash -c 'cd $0/node1/dev; pwd -P; ls; cd infiniband; echo * ../*' $tree"#;
     Fabric::new("ib-pair").isolation(Isolation::Preload).script(script).assert_success();
