@@ -70,23 +70,23 @@ fn ctest_gives_a_test_a_fabric() {
 }
 
 /// Debian's Python is the one that has pytest and pyverbs.
-const SYSTEM_PYTHON: &str = "PATH=$HOME/bin:/usr/bin:/bin";
+const ENTER_PYTHON_PROJECT: &str = "cd project; PATH=$HOME/bin:/usr/bin:/bin";
 
 #[test]
 fn pytest_calls_verbs_in_a_shared_fabric() {
     require("pytest-3", "python3-pytest");
     let test = "from pyverbs.device import get_device_list\n\
                 def test_device():\n    assert [device.name for device in get_device_list()] == [b'fake0']\n";
-    let script = format!("{SYSTEM_PYTHON}\n{}", recipe("pytest", "sh"));
-    machine().file("test_user.py", test).outside(&script).assert_success().assert_printed("1 passed");
+    let script = format!("{ENTER_PYTHON_PROJECT}\n{}", recipe("pytest", "sh"));
+    machine().file("project/test_user.py", test).outside(&script).assert_success().assert_printed("1 passed");
 }
 
 #[test]
 fn a_pytest_fixture_gives_a_test_a_fabric() {
     require("pytest-3", "python3-pytest");
-    let script = format!("{SYSTEM_PYTHON}\npython3 -m pytest");
+    let script = format!("{ENTER_PYTHON_PROJECT}\npython3 -m pytest");
     machine()
-        .file("test_user.py", recipe("pytest", "python"))
+        .file("project/test_user.py", recipe("pytest", "python"))
         .outside(&script)
         .assert_success()
         .assert_printed("1 passed");

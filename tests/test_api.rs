@@ -1,8 +1,10 @@
 //! The Rust test API, used as a dependent crate would. No test here opens a socket to anything but 127.0.0.1.
 
+mod support;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs;
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -231,6 +233,48 @@ fn a_body_that_cannot_be_reached_fails_instead_of_passing() {
 #[test]
 fn a_run_inside_a_closure_is_refused() {
     pair().run(|_| assert!(matches!(pair().try_run(|_| Ok(())), Err(Error::Rerun(_)))));
+}
+
+#[test]
+fn only_a_strict_fabric_fails_for_misuse() {
+    let sandbox = support::Fabric::new("ib-pair").client("early_dereg");
+    let misused = |setup: Setup<'_>| {
+        let fabric = setup.start().unwrap();
+        let mut client = fabric.command("node1", sandbox.directory().join("bin/early_dereg")).unwrap();
+        assert!(client.status().unwrap().success());
+        fabric
+    };
+    assert_eq!(misused(pair()).stop(), Ok(()));
+    assert!(matches!(misused(pair().strict()).stop(), Err(Error::Misuse(lines)) if lines[0].contains("deregistered")));
+    let dropped = misused(pair().strict());
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(dropped))).is_err());
+}
+
+#[test]
+fn explain_and_trace_record_a_failed_verb() {
+    let inner = || {
+        let directory = tempfile::tempdir().unwrap();
+        let trace = directory.path().join("trace");
+        let node = Node::new("small").device(Device::new("fake0").limit("max_cqe", 7));
+        Setup::nodes([node]).explain().trace(&trace).run(|_| {
+            assert!(!Command::new("ibv_rc_pingpong").status().unwrap().success());
+        });
+        assert!(fs::read_to_string(trace).unwrap().contains("create_cq"));
+    };
+    let Some((passed, report, stderr)) = harness_report(&[], inner) else { return };
+    assert!(passed && stderr.contains("fakeverbs: small/fake0") && stderr.contains("EINVAL"), "{report}{stderr}");
+}
+
+#[test]
+fn a_failure_with_random_faults_prints_their_seed() {
+    let inner = || {
+        pair().seed(4711).run(|fabric| {
+            fabric.fault("loss node1 --rate 0.5").unwrap();
+            panic!("a datagram was lost");
+        });
+    };
+    let Some((passed, report, _)) = harness_report(&[], inner) else { return };
+    assert!(!passed && report.contains("a datagram was lost") && report.contains(".seed(4711)"), "{report}");
 }
 
 #[test]

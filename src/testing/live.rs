@@ -94,8 +94,7 @@ impl Fabric {
     ///
     /// [`Error::Fabric`] for an unknown fault, target or value, with the valid choices. Nothing has changed then.
     pub fn fault(&self, words: &str) -> Result<(), Error> {
-        let words = words.split_whitespace().map(Into::into).collect();
-        self.site.ask(&Request::Fault(words)).map(drop).map_err(Error::fabric)
+        self.site.ask(&Request::Fault(fabric::fault::split(words))).map(drop).map_err(Error::fabric)
     }
 
     /// Stops the fabric. Dropping it does the same, but panics where this returns an error.

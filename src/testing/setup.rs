@@ -99,7 +99,7 @@ impl<'a> Setup<'a> {
         self
     }
 
-    /// Says in the test's output why each verb, request or packet failed.
+    /// Says on stderr why each verb, request or packet failed. `cargo test` shows those lines at once, uncaptured.
     pub fn explain(mut self) -> Self {
         self.options.explain = true;
         self
