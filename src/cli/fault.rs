@@ -12,7 +12,7 @@ use fabric::fault::SYNOPSES;
 #[command(after_help = catalogue())]
 pub struct Args {
     /// The fault, with its arguments and options
-    #[arg(required = true, trailing_var_arg = true, value_name = "FAULT")]
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FAULT")]
     words: Vec<String>,
 }
 
@@ -22,7 +22,9 @@ fn catalogue() -> String {
         let _ = writeln!(text, "  {:<42}{}", format!("{} {}", kind.name, kind.arguments), kind.summary);
     }
     text + "
-WHERE is a node, NODE/DEV or all. Such a fault strikes every time, unless it has one of:
+A sole device or port can be left out of its name. WHERE is NODE, NODE/DEV or all.
+
+The faults from fail-verb to cm-timeout strike every time, unless they have one of:
   --nth N       Only the Nth time from now
   --rate P      At random, like 0.05 or 5%; see --seed of run and up
 

@@ -24,7 +24,7 @@ pub const SYNOPSES: &[Synopsis] = &[
     synopsis("add", "NODE/DEV", "Plug it back in"),
     synopsis("partition", "NODE[,NODE...] NODE[,NODE...]", "Drop the RDMA packets between two sets of nodes"),
     synopsis("heal", "", "End every partition"),
-    synopsis("crash", "NODE", "Silence the node and kill its processes"),
+    synopsis("crash", "NODE", "Silence the node's devices and kill its processes"),
     synopsis("boot", "NODE", "Bring a crashed node back"),
     synopsis("lid", "NODE/DEV/PORT LID", "Change the port's LID"),
     synopsis("gid", "NODE/DEV/PORT INDEX GID|none", "Change a slot of the GID table"),
@@ -34,9 +34,9 @@ pub const SYNOPSES: &[Synopsis] = &[
     synopsis("loss", "WHERE", "Lose datagrams"),
     synopsis("reorder", "WHERE", "Let the next datagram overtake"),
     synopsis("delay", "WHERE TIME", "Execute send requests, and read their buffers, that much later"),
-    synopsis("cm-reject", "WHERE", "Have rdma_cm connection requests rejected"),
-    synopsis("cm-timeout", "WHERE", "Leave rdma_cm connection requests unanswered"),
-    synopsis("clear", "", "Disarm every fault that takes WHERE"),
+    synopsis("cm-reject", "NODE|all", "Have the node's rdma_cm connection requests rejected"),
+    synopsis("cm-timeout", "NODE|all", "Leave them unanswered"),
+    synopsis("clear", "", "Disarm fail-verb to cm-timeout, and cancel faults yet to start"),
 ];
 
 const OPTIONS: [&str; 4] = ["--after", "--for", "--nth", "--rate"];
@@ -83,6 +83,9 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
         (None, None) => Trigger::Always,
     };
     let fault = match effect(kind.name, arguments)? {
+        Some(Effect::Connection(_)) if arguments[0].contains('/') => {
+            return Err(Error(format!("{} strikes a node or all, not a device", kind.name)));
+        }
         Some(effect) => Fault::Rule(Rule { scope: values::scope(arguments[0], topology)?, effect, trigger }),
         None if trigger != Trigger::Always => {
             return Err(Error(format!("{} takes neither --nth nor --rate", kind.name)));
@@ -133,7 +136,13 @@ fn change(name: &str, arguments: &[&str], topology: &Topology) -> Result<Fault, 
         "lid" if topology.port(port()?).link != Link::Infiniband => {
             return Err(Error(format!("{} is no InfiniBand port, so it has no LID", arguments[0])));
         }
-        "lid" => Fault::Lid(port()?, Lid(values::number("LID", arguments[1], 1..=0xbfff)? as u16)),
+        "lid" => {
+            let (lid, lmc) = (values::number("LID", arguments[1], 1..=0xbfff)?, topology.port(port()?).lmc);
+            if !lid.is_multiple_of(1 << lmc) {
+                return Err(Error(format!("the port's LMC is {lmc}, so its LID must be a multiple of {}", 1 << lmc)));
+            }
+            Fault::Lid(port()?, Lid(lid as u16))
+        }
         "gid" => Fault::Gid(port()?, slot("GID", topology.port(port()?).gid_table_len)?, values::gid(arguments[2])?),
         "pkey" => {
             let index = slot("pkey", topology.port(port()?).pkey_table_len.into())?;

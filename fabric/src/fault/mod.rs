@@ -1,6 +1,8 @@
 //! Faults: what can go wrong on demand. The command line, topology files and the Rust API all use the same words.
 
 mod grammar;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::time::Duration;
@@ -42,7 +44,7 @@ pub enum Fault {
     Gid(PortId, usize, Option<Gid>),
     Pkey(PortId, usize, Pkey),
     Rule(Rule),
-    /// Disarms every rule.
+    /// Disarms every rule, and cancels the faults that are yet to start.
     Clear,
 }
 

@@ -34,6 +34,9 @@ pub fn device(word: &str, topology: &Topology) -> Result<DeviceId, Error> {
         Some(name) => devices.iter().position(|device| device.name == name),
         None => (devices.len() == 1).then_some(0),
     };
+    if devices.is_empty() {
+        return Err(Error(format!("{node_name} has no RDMA device")));
+    }
     let choices = devices.iter().map(|device| format!("{node_name}/{}", device.name));
     index.map(|index| DeviceId { node, index }).ok_or_else(|| unknown("device", word, choices))
 }

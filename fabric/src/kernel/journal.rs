@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Kernel;
 use crate::VerbError;
-use crate::control::{Call, FileId, Handle, Reply};
+use crate::control::{Call, FileId, FileKind, Handle, Reply};
 use crate::shm::{ContextId, Posted};
 use crate::topology::{DeviceId, NodeId};
 use crate::verbs::{AsyncEvent, AttrMask, QpState, SendFlags, Verb, WcStatus, Work};
@@ -28,6 +28,8 @@ pub enum RecordKind {
     /// A call or an event of the connection manager.
     Cm,
     Fault,
+    /// What `--strict` found.
+    Misuse,
 }
 
 /// One event. Its fields are those of a line of `--trace`.
@@ -164,6 +166,22 @@ impl Kernel {
         });
     }
 
+    /// Records that a device file did not open, so that no verb could follow.
+    #[expect(dead_code)]
+    pub(super) fn record_refused_open(&mut self, file: FileId, kind: FileKind, node: &str, error: &VerbError) {
+        let Some(node) = self.topology().find_node(node) else { return };
+        self.journal(true, |kernel| {
+            let record = match kind {
+                FileKind::Uverbs(index) if index < kernel.topology().node(node).devices.len() => {
+                    kernel.on_device(RecordKind::Verb, DeviceId { node, index }, Verb::OpenDevice.name())
+                }
+                FileKind::RdmaCm => kernel.on_node(RecordKind::Cm, node, "open"),
+                _ => kernel.on_node(RecordKind::Verb, node, Verb::OpenDevice.name()),
+            };
+            Record { pid: Some(kernel.files[&file].peer.pid), ..record }.with_error(Some(error))
+        });
+    }
+
     pub(super) fn record_post(&mut self, key: Handle, request: &Posted<'_>) {
         self.journal(false, |kernel| {
             let record = kernel.on_work(RecordKind::Verb, key, &request.work).with_error(None);
@@ -249,6 +267,11 @@ impl Kernel {
             cause: cause.map(Into::into),
             ..kernel.on_node(RecordKind::Cm, node, event)
         });
+    }
+
+    /// The report tells of misuse at the end, so this is for the trace alone.
+    pub(super) fn record_misuse(&mut self, object: Handle, what: &str) {
+        self.journal(false, |kernel| kernel.on_object(RecordKind::Misuse, object, what));
     }
 
     pub(super) fn record_fault(&mut self, text: &str, failure: Option<String>) {

@@ -18,6 +18,8 @@ struct Armed {
     id: RuleId,
     rule: Rule,
     occasions: u64,
+    /// Its place among the random rules, so that arming a rule of another kind does not change its dice.
+    stream: u64,
     /// A stream for each node, so that how the nodes interleave does not change what each one gets.
     dice: FxHashMap<NodeId, fastrand::Rng>,
 }
@@ -26,7 +28,7 @@ pub struct Rules {
     seed: u64,
     armed: Vec<Armed>,
     ever_armed: u64,
-    used_chance: bool,
+    random_rules: u64,
 }
 
 impl Armed {
@@ -37,7 +39,7 @@ impl Armed {
             Trigger::Nth(nth) => self.occasions == nth,
             Trigger::Chance(rate) => {
                 let stream = fastrand::Rng::with_seed(seed).u64(..)
-                    ^ (self.id.0 << 32 | node.0 as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    ^ (self.stream << 32 | node.0 as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
                 self.dice.entry(node).or_insert_with(|| fastrand::Rng::with_seed(stream)).f64() < rate
             }
         }
@@ -46,14 +48,14 @@ impl Armed {
 
 impl Rules {
     pub fn new(seed: u64) -> Self {
-        Self { seed, armed: Vec::new(), ever_armed: 0, used_chance: false }
+        Self { seed, armed: Vec::new(), ever_armed: 0, random_rules: 0 }
     }
 
     pub fn arm(&mut self, rule: Rule) -> RuleId {
         self.ever_armed += 1;
-        self.used_chance |= matches!(rule.trigger, Trigger::Chance(_));
+        self.random_rules += u64::from(matches!(rule.trigger, Trigger::Chance(_)));
         let id = RuleId(self.ever_armed);
-        self.armed.push(Armed { id, rule, occasions: 0, dice: FxHashMap::default() });
+        self.armed.push(Armed { id, rule, occasions: 0, stream: self.random_rules, dice: FxHashMap::default() });
         id
     }
 
@@ -63,7 +65,13 @@ impl Rules {
     }
 
     pub fn used_chance(&self) -> bool {
-        self.used_chance
+        self.random_rules != 0
+    }
+
+    /// Drops the `--nth` rules that have struck, which would keep programs off the fast path. True if there were any.
+    pub fn take_spent(&mut self) -> bool {
+        let is_spent = |armed: &mut Armed| matches!(armed.rule.trigger, Trigger::Nth(nth) if armed.occasions >= nth);
+        self.armed.extract_if(.., is_spent).count() != 0
     }
 
     /// The verbs that the kernel must hear of for the rules to work.

@@ -22,6 +22,9 @@ pub struct Unpolled {
     path: PathId,
     /// Of the bytes to send, when it was posted.
     digest: Option<u64>,
+    signalled: bool,
+    /// The packets that its node had received by then.
+    heard: u64,
 }
 
 /// A hash of a gather list's bytes, unless they can't be read.
@@ -40,9 +43,13 @@ fn digest(sender: &Sender, list: &[Sge]) -> Option<u64> {
     Some(hasher.finish())
 }
 
-fn add_line(lines: &mut Vec<String>, line: String) {
-    if lines.len() < MOST_LINES && !lines.contains(&line) {
-        lines.push(line);
+/// Adds a line about a subject that has none yet, since a loop repeats its mistake.
+fn add_line(lines: &mut Vec<String>, subject: &str, what: &str) {
+    let start = format!("{subject}: ");
+    if lines.len() < MOST_LINES && !lines.iter().any(|line| line.starts_with(&start)) {
+        lines.push(start + what);
+    } else if lines.len() == MOST_LINES {
+        lines.push("the report is cut short here".into());
     }
 }
 
@@ -56,14 +63,35 @@ fn receive_with(queue: &ReceiveQueue, key: Key) -> Option<u64> {
 
 impl Kernel {
     fn misuse(&mut self, object: Handle, what: &str) {
-        let line = format!("{}: {what}", self.on_object(RecordKind::Verb, object, "").subject());
-        add_line(&mut self.report.misuse, line);
+        let record = self.on_object(RecordKind::Misuse, object, what);
+        let subject = format!("{} of process {}", record.subject(), record.pid.unwrap_or_default());
+        add_line(&mut self.report.misuse, &subject, what);
+        self.record_misuse(object, what);
     }
 
-    /// An unsignalled request is left out: a program may know from the peer's answer that it has ended.
+    fn packets_heard(&self, key: Handle) -> u64 {
+        let ports = self.topology().ports_of(self.qps[&key].device.node);
+        ports.map(|(port, _)| self.board.traffic(self.network.port_index(port)).rx_packets).sum()
+    }
+
+    /// Reports a request whose bytes now have another digest.
+    fn audit_buffer(&mut self, key: Handle, request: &Unpolled, now: Option<u64>) {
+        let changed = request.digest.zip(now).is_some_and(|(then, now)| then != now);
+        if !changed || self.qps[&key].state == QpState::Error {
+            return;
+        }
+        let buffer = format!("the buffer of {} wr_id {:#x}", request.opcode, request.wr_id);
+        if request.signalled {
+            self.misuse(key, &format!("{buffer} changed before its completion was polled"));
+        } else if request.heard == self.packets_heard(key) {
+            // Any packet since might have been the peer's answer, which proves that the request has ended.
+            self.misuse(key, &format!("{buffer}, which is unsignalled, changed before a later completion was polled"));
+        }
+    }
+
     pub(super) fn audit_post(&mut self, key: Handle, sender: &Sender, request: &Posted<'_>) {
         let work = &request.work;
-        if self.settings.strict && work.flags.contains(SendFlags::SIGNALED) {
+        if self.settings.strict {
             let list: Vec<Sge> = request.list().filter(|sge| sge.length != 0).collect();
             let digest = if work.opcode.fetches() { None } else { digest(sender, &list) };
             let unpolled = Unpolled {
@@ -73,6 +101,8 @@ impl Kernel {
                 list,
                 path: work.destination.path,
                 digest,
+                signalled: work.flags.contains(SendFlags::SIGNALED),
+                heard: self.packets_heard(key),
             };
             self.qp_mut(key).progress.unpolled.push_back(unpolled);
         }
@@ -87,14 +117,8 @@ impl Kernel {
             let is_polled = |first: &Unpolled| (first.position.wrapping_sub(end) as i32) < 0;
             while self.qps[&key].progress.unpolled.front().is_some_and(is_polled) {
                 let Some(request) = self.qp_mut(key).progress.unpolled.pop_front() else { break };
-                let changed = request.digest.zip(digest(&sender, &request.list)).is_some_and(|(then, now)| then != now);
-                if changed && self.qps[&key].state != QpState::Error {
-                    let Unpolled { opcode, wr_id, .. } = request;
-                    self.misuse(
-                        key,
-                        &format!("the buffer of {opcode} wr_id {wr_id:#x} changed before its completion was polled"),
-                    );
-                }
+                let now = request.digest.and_then(|_| digest(&sender, &request.list));
+                self.audit_buffer(key, &request, now);
             }
         }
     }
@@ -119,6 +143,7 @@ impl Kernel {
                 .progress
                 .unpolled
                 .iter()
+                .filter(|request| request.signalled)
                 .find(|request| request.list.iter().copied().any(names_key) || uses_path(request.path));
             let (first, end) = queues.sender.queue.pending();
             let mut pending =
@@ -149,12 +174,8 @@ impl Kernel {
             *counts.entry(object.kind).or_default() += 1;
         }
         let leaks: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {}", kind.name())).collect();
-        let line = format!(
-            "{}: process {} leaked {}",
-            self.topology().device_name(context.device),
-            context.pid,
-            leaks.join(", ")
-        );
-        add_line(&mut self.report.warnings, line);
+        let subject =
+            format!("{} context {} of process {}", self.topology().device_name(context.device), id.0, context.pid);
+        add_line(&mut self.report.warnings, &subject, &format!("leaked {}", leaks.join(", ")));
     }
 }
