@@ -128,8 +128,14 @@ impl CompletionQueue {
         let mut consumer = lock(&self.consumer);
         if consumer.is_empty() {
             drop(consumer);
-            require!(!idle::tick() || !self.context.is_orphaned(), EIO, "the fabric's supervisor is gone");
-            return Ok(0);
+            let Some(pauses) = idle::tick() else { return Ok(0) };
+            require!(!pauses.is_multiple_of(64) || !self.context.is_orphaned(), EIO, "the fabric's supervisor is gone");
+            // "Empty" must not be a time slice old: libfabric would see its peer's disconnection next, and drop the
+            // completions that came before it.
+            consumer = lock(&self.consumer);
+            if consumer.is_empty() {
+                return Ok(0);
+            }
         }
         idle::reset();
         if self.context.announce(Verb::PollCq, self.handle)? {

@@ -22,6 +22,8 @@ pub struct NodeStatus {
     pub address: String,
     /// The devices that are present.
     pub devices: Vec<DeviceStatus>,
+    /// The rdma_cm ids that listen.
+    pub listeners: Vec<crate::cm::Listener>,
 }
 
 /// One device.

@@ -16,6 +16,7 @@ impl Kernel {
                 name: node.name.clone(),
                 address: node.management.addresses.first().map(|first| first.address.to_string()).unwrap_or_default(),
                 devices: present.map(|index| self.device_status(DeviceId { node: id, index }, &mut qps)).collect(),
+                listeners: self.cm.as_ref().map(|cm| cm.listeners(id)).unwrap_or_default(),
             }
         };
         Status {

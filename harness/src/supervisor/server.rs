@@ -30,6 +30,8 @@ pub fn listen(directory: &Path) -> io::Result<OwnedFd> {
 
 pub struct Server {
     epoll: Epoll,
+    /// Reports each file once, when its last copy is closed.
+    hangups: Epoll,
     listener: OwnedFd,
     files: FxHashMap<FileId, Rc<OwnedFd>>,
     next_file: u32,
@@ -40,7 +42,14 @@ impl Server {
     pub fn new(listener: OwnedFd, kernel: Kernel) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
-        Ok(Self { epoll, listener, files: FxHashMap::default(), next_file: 0, kernel })
+        Ok(Self {
+            hangups: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            epoll,
+            listener,
+            files: FxHashMap::default(),
+            next_file: 0,
+            kernel,
+        })
     }
 
     /// Serves until `stop` is readable.
@@ -55,7 +64,7 @@ impl Server {
                 match event.data() {
                     LISTENER => self.accept(),
                     STOP => self.epoll.delete(stop)?,
-                    file => self.serve(FileId(file as u32)),
+                    file => self.serve(FileId(file as u32), false),
                 }
             }
             self.kernel.tick();
@@ -98,16 +107,31 @@ impl Server {
         let file = FileId(self.next_file);
         self.next_file = self.next_file.wrapping_add(1);
         if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, file.0.into())).is_ok() {
+            let _ = self.hangups.add(&socket, EpollEvent::new(EpollFlags::EPOLLONESHOT, file.0.into()));
             self.kernel.connect(file, Peer { socket: Rc::clone(&socket), pid: credentials.pid() as u32 });
             self.files.insert(file, socket);
         }
     }
 
-    fn serve(&mut self, file: FileId) {
+    /// A close has taken effect when it returns, so no later request on another file may overtake it.
+    fn finish_closed_files(&mut self, serving: FileId) {
+        let mut events = [EpollEvent::empty(); 16];
+        while let Ok(ready @ 1..) = self.hangups.wait(&mut events, EpollTimeout::ZERO) {
+            let closed = events[..ready].iter().map(|event| FileId(event.data() as u32));
+            closed.filter(|file| *file != serving).for_each(|file| self.serve(file, true));
+        }
+    }
+
+    fn serve(&mut self, file: FileId, is_closed: bool) {
         let Some(socket) = self.files.get(&file).cloned() else { return };
-        for _ in 0..TURN {
+        for _ in 0..if is_closed { usize::MAX } else { TURN } {
             match wire::receive::<Request>(socket.as_fd()) {
-                Ok((request, descriptors)) => self.kernel.serve(file, request, descriptors),
+                Ok((request, descriptors)) => {
+                    if !is_closed {
+                        self.finish_closed_files(file);
+                    }
+                    self.kernel.serve(file, request, descriptors);
+                }
                 Err(Errno::EAGAIN | Errno::EINTR) => return,
                 // The end of the stream and garbage on it come to the same.
                 Err(_) => {
