@@ -7,7 +7,7 @@ use super::channel::Notice;
 use super::directory::{self, Interface};
 use super::id::{Binding, Id, Key, State};
 use super::{BoundDevice, ConnectionManager, Endpoint, EventKind, Host, Path, PortSpace, Route};
-use crate::address::{Gid, Pkey};
+use crate::address::{Gid, Guid, Pkey};
 use crate::topology::{GidEntry, GidType, Link, NodeId, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
@@ -307,8 +307,14 @@ impl ConnectionManager {
         Ok(())
     }
 
-    pub(super) fn route(&self, key: Key, host: &dyn Host) -> Route {
+    pub(super) fn route(&self, key: Key, host: &mut dyn Host) -> Route {
         let id = &self.ids[key];
+        let bound_to = id.binding.map(|binding| binding.port.device);
+        if let Some(device) = bound_to.filter(|device| host.topology().device(*device).node_guid == Guid(0)) {
+            let name = host.topology().device_name(device);
+            let cause = format!("{name} has a zero node_guid, which librdmacm takes for no device");
+            host.record(id.node, id.handle, "query", 0, Some(&cause));
+        }
         let device = id.binding.map(|Binding { port, pkey, sgid, .. }| BoundDevice {
             node_guid: host.topology().device(port.device).node_guid,
             index: port.device.index as u32,
