@@ -9,8 +9,9 @@ use rustc_hash::FxHashMap;
 use super::receive::Receiver;
 use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
+use crate::address::Key;
 use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
-use crate::shm::{Arming, CompletionRing, Entry, Tag};
+use crate::shm::{Arming, CompletionRing, Entry, Memory, Tag};
 use crate::verbs::{Completion, Verb};
 use crate::{VerbError, expect_reply, require};
 
@@ -87,9 +88,9 @@ impl Consumer {
     fn purge(&mut self, tag: Tag) {
         self.hold_all();
         let member = self.members.get(&tag);
-        self.held.retain(|&(entry, settled)| {
+        self.held.retain(|&(entry, _)| {
             if let (true, Some(Member::Receive(receiver))) = (entry.tag() == tag, member) {
-                receiver.retire(entry, settled);
+                receiver.retire(entry, true);
             }
             entry.tag() != tag
         });
@@ -177,15 +178,13 @@ impl CompletionQueue {
         self.context.ring(Doorbell::Release(old.spec.offset))
     }
 
-    pub(super) fn settle(&self) {
+    pub(super) fn settle(&self, key: Key, memory: &Memory) {
         let consumer = &mut *lock(&self.consumer);
         consumer.hold_all();
-        let first = consumer.held.partition_point(|(_, settled)| *settled);
-        for (entry, settled) in consumer.held.range_mut(first..) {
+        for (entry, settled) in consumer.held.iter_mut().filter(|(_, settled)| !settled) {
             if let Some(Member::Receive(receiver)) = consumer.members.get(&entry.tag()) {
-                receiver.settle(*entry);
+                *settled = receiver.settle(*entry, key, memory);
             }
-            *settled = true;
         }
     }
 

@@ -20,7 +20,7 @@ pub use send::SendBatch;
 
 use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, Reply, Request, wire};
 use crate::engine::Side;
-use crate::shm::{Arena, Board, Canary, Tag};
+use crate::shm::{Arena, Board, Canary, Memory, Tag};
 use crate::verbs::Verb;
 use crate::{VerbError, expect_reply, verb_error};
 
@@ -40,7 +40,8 @@ pub struct Context {
     opened: Opened,
     side: Arc<Side>,
     board: Board,
-    canary: Mutex<Canary>,
+    /// This process's memory, as the kernel knows it.
+    own: Mutex<(Canary, Memory)>,
     peers: Mutex<Peers>,
     cqs: Mutex<FxHashMap<Handle, Weak<CompletionQueue>>>,
     tags: Mutex<Tags>,
@@ -64,9 +65,10 @@ impl Drop for OwnedTag {
 impl Context {
     /// Opens the device behind a uverbs file. The descriptor is the file of its asynchronous events.
     pub fn open(connection: impl AsFd + Send + Sync + 'static) -> Result<(Arc<Self>, OwnedFd), VerbError> {
-        let (canary, memory) = Canary::plant()?;
+        let (canary, file) = Canary::plant()?;
+        let memory = Memory::new(file, canary.spec());
         let request = Request::Verb(Call::OpenDevice(canary.spec()));
-        let (reply, descriptors) = control::call_with(connection.as_fd(), &request, &[memory.as_fd()])?;
+        let (reply, descriptors) = control::call_with(connection.as_fd(), &request, &[memory.file()])?;
         let opened = expect_reply!(reply, Reply::Opened)?;
         let [arena, board, events] =
             descriptors.try_into().map_err(|_| verb_error!(EPROTO, "descriptors are missing"))?;
@@ -75,7 +77,7 @@ impl Context {
             opened,
             side: Arc::new(Side::new(opened.context, Arena::new(arena), None).ok_or_else(unmappable)?),
             board: Board::open(board.as_fd(), opened.board).map_err(|_| unmappable())?,
-            canary: Mutex::new(canary),
+            own: Mutex::new((canary, memory)),
             peers: Mutex::default(),
             cqs: Mutex::default(),
             tags: Mutex::default(),

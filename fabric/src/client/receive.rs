@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::cq::Member;
 use super::{CompletionQueue, Context, OwnedTag, lock, unmappable};
+use crate::address::Key;
 use crate::control::{Call, Doorbell, Handle, Kind, NewSrq, Reply};
-use crate::shm::{Claim, Entry, Gate, Outcome, ReceiveQueue, RqSpec, Span};
+use crate::shm::{Claim, Entry, Gate, Memory, Outcome, ReceiveQueue, RqSpec, Span};
 use crate::verbs::{Completion, QpState, Sge, Verb};
 use crate::{VerbError, expect_reply, require, verb_error};
 
@@ -16,7 +17,7 @@ struct Record {
     position: u32,
     posted: bool,
     wr_id: u64,
-    first_buffer: Span,
+    first_buffer: Sge,
 }
 
 #[derive(Default)]
@@ -55,21 +56,20 @@ impl Receiver {
         Some((Claim { position: record.position, slot: entry.slot() }, record))
     }
 
-    #[inline]
-    fn scatter(&self, claim: Claim, record: &Record, offset: u8, length: u8) {
-        if length != 0 {
-            // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
-            unsafe { record.first_buffer.store(offset.into(), &self.queue.payload(claim, length)[..length.into()]) };
+    /// Scatters an entry's payload before it is polled, if its buffer has this key.
+    pub fn settle(&self, entry: Entry, key: Key, memory: &Memory) -> bool {
+        let Some((claim, record)) = Self::find(&lock(&self.slots), entry) else { return false };
+        if record.first_buffer.lkey != key.0 {
+            return false;
         }
-    }
-
-    /// Scatters an entry's payload before it is polled.
-    pub fn settle(&self, entry: Entry) {
-        if let Some((claim, record)) = Self::find(&lock(&self.slots), entry)
-            && let Some(Outcome::Completed { offset, length, .. }) = self.queue.outcome(claim)
-        {
-            self.scatter(claim, &record, offset, length);
+        if let Some(Outcome::Completed { offset, length, .. }) = self.queue.outcome(claim) {
+            let payload = self.queue.payload(claim, length);
+            // Registration caches deregister memory after it is unmapped, so this goes through the kernel.
+            for span in Span::window(&[record.first_buffer.span()], offset.into(), length.into()) {
+                let _ = memory.target(false).write(&[Span::of(&payload[..span.length as usize])], &[span]);
+            }
         }
+        true
     }
 
     /// Takes an entry's completion and frees its slot.
@@ -81,8 +81,11 @@ impl Receiver {
             self.post_again(&mut slots, claim);
             return None;
         };
-        if !settled {
-            self.scatter(claim, &record, offset, length);
+        if !settled && length != 0 {
+            // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
+            unsafe {
+                record.first_buffer.span().store(offset.into(), &self.queue.payload(claim, length)[..length.into()])
+            };
         }
         slots.records[claim.slot as usize].posted = false;
         slots.free.push(claim.slot);
@@ -126,8 +129,7 @@ impl ReceiveBatch<'_> {
             "{} scatter entries, and the queue takes {max_sge}",
             list.len()
         );
-        let first_buffer =
-            list.first().map_or(Span::default(), |sge| Span { address: sge.address, length: sge.length.into() });
+        let first_buffer = list.first().copied().unwrap_or_default();
         let record = Record { position: slots.tail, posted: true, wr_id, first_buffer };
         let slot = match slots.free.pop() {
             Some(slot) => {

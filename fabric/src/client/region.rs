@@ -1,12 +1,10 @@
 //! Memory registration.
 
-use std::os::fd::AsFd;
-
 use super::{Context, lock};
 use crate::address::Key;
 use crate::control::{self, Call, Handle, Keyed, Kind, Range, Reply, Request};
 use crate::engine::KeyFault;
-use crate::shm::{Canary, Denial, Span};
+use crate::shm::{Canary, Denial, Memory};
 use crate::verbs::{Access, Sge};
 use crate::{VerbError, expect_reply};
 
@@ -33,26 +31,26 @@ impl Context {
     /// As for [`Self::register`].
     pub unsafe fn reregister(
         &self,
-        mr: Handle,
+        mr: Keyed,
         pd: Option<Handle>,
         range: Option<Range>,
         access: Option<Access>,
     ) -> Result<(), VerbError> {
-        self.call(Call::ReregMr { mr, pd, range, access })?;
-        self.settle();
+        self.call(Call::ReregMr { mr: mr.handle, pd, range, access })?;
+        self.settle(mr.key);
         Ok(())
     }
 
     /// Deregisters a region. On return nothing writes to it any more.
-    pub fn deregister(&self, mr: Handle) -> Result<(), VerbError> {
-        let result = self.destroy(Kind::Mr, mr);
-        self.settle();
+    pub fn deregister(&self, mr: Keyed) -> Result<(), VerbError> {
+        let result = self.destroy(Kind::Mr, mr.handle);
+        self.settle(mr.key);
         result.map(drop)
     }
 
     /// Where a range of an on-demand region of `pd` is in this process, for prefetching it.
     pub fn paged_range(&self, pd: Handle, sge: &Sge, writable: bool) -> Result<u64, VerbError> {
-        let (key, range) = (Key(sge.lkey), Span { address: sge.address, length: sge.length.into() });
+        let (key, range) = (Key(sge.lkey), sge.span());
         let needed = Access::ON_DEMAND | if writable { Access::LOCAL_WRITE } else { Access::empty() };
         let opened = self.side.keys().find(key).and_then(|entry| entry.open(range, needed, pd.0, None));
         opened.map(|span| span.address).map_err(|denial| {
@@ -68,25 +66,27 @@ impl Context {
 
     /// Takes the regions that are still registered away from the device, before the program closes it.
     pub fn close(&self) {
-        let canary = lock(&self.canary);
-        if canary.spec().pid == std::process::id() {
-            let _ = control::call(self.connection(), &Request::Close(canary.spec()));
+        let spec = lock(&self.own).1.spec();
+        if spec.pid == std::process::id() {
+            let _ = control::call(self.connection(), &Request::Close(spec));
         }
     }
 
-    /// Scatters the small messages that wait in completions, while their buffers are still the device's.
-    fn settle(&self) {
+    /// Scatters the small messages that wait in completions for a region's buffers, while those are the device's.
+    fn settle(&self, key: Key) {
         let cqs: Vec<_> = lock(&self.cqs).values().filter_map(std::sync::Weak::upgrade).collect();
-        cqs.iter().for_each(|cq| cq.settle());
+        let own = lock(&self.own);
+        cqs.iter().for_each(|cq| cq.settle(key, &own.1));
     }
 
     /// A daemon may open a device and then fork: the memory that its child registers is the child's.
     fn follow_fork(&self) -> Result<(), VerbError> {
-        let mut canary = lock(&self.canary);
-        if canary.spec().pid != std::process::id() {
-            let (own, memory) = Canary::plant()?;
-            control::call_with(self.connection(), &Request::Adopt(own.spec()), &[memory.as_fd()])?;
-            *canary = own;
+        let mut own = lock(&self.own);
+        if own.1.spec().pid != std::process::id() {
+            let (canary, file) = Canary::plant()?;
+            let memory = Memory::new(file, canary.spec());
+            control::call_with(self.connection(), &Request::Adopt(memory.spec()), &[memory.file()])?;
+            *own = (canary, memory);
         }
         Ok(())
     }

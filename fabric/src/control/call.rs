@@ -255,6 +255,7 @@ pub struct Opened {
     pub board: BoardSpec,
     pub iwarp: bool,
     pub atomics: bool,
+    pub reads: crate::engine::ReadRules,
     /// Whether the kernel wants to hear of [`Doorbell::Refused`].
     pub reports: bool,
 }

@@ -11,7 +11,7 @@ mod stall;
 
 pub use grh::GrhSpec;
 use payload::Payload;
-pub use route::{Inbox, InboxSpec, Route, RouteSpec, Sender, Side, packets};
+pub use route::{Inbox, InboxSpec, ReadRules, Route, RouteSpec, Sender, Side, packets};
 pub use stall::{KeyFault, Stall};
 
 use crate::address::Psn;
@@ -29,6 +29,7 @@ pub struct Engine {
     payload: Payload,
     /// The responder's side of the copy.
     remote: Vec<Span>,
+    remote_paged: bool,
     /// What the kernel must hear of. The caller rings these.
     pub doorbells: Vec<Doorbell>,
     /// The last receive completion that the kernel's engine made, for its journal.
@@ -37,7 +38,15 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(id: ContextId, board: Board) -> Self {
-        Self { id, board, payload: Payload::default(), remote: Vec::new(), doorbells: Vec::new(), received: None }
+        Self {
+            id,
+            board,
+            payload: Payload::default(),
+            remote: Vec::new(),
+            remote_paged: false,
+            doorbells: Vec::new(),
+            received: None,
+        }
     }
 
     fn is_kernel(&self) -> bool {
@@ -80,12 +89,14 @@ impl Engine {
             Opcode::SendWithInv if self.is_kernel() => self.send(sender, route, work, hazard),
             Opcode::Write => {
                 self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
-                self.payload.write_in_order(sender, route.memory(), &self.remote).map_err(Stall::of_remote_copy)
+                self.payload
+                    .write_in_order(sender, route.memory(self.remote_paged), &self.remote)
+                    .map_err(Stall::of_remote_copy)
             }
             Opcode::WriteWithImm => self.write_with_immediate(sender, route, work, hazard),
             Opcode::Read => {
                 self.open_remote(route, work, Access::REMOTE_READ, hazard)?;
-                self.payload.fetch(sender, route.memory(), &self.remote).map_err(Stall::of_remote_copy)
+                self.payload.fetch(sender, route.memory(self.remote_paged), &self.remote).map_err(Stall::of_remote_copy)
             }
             Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => self.atomic(sender, route, work, hazard),
             Opcode::SendWithInv | Opcode::LocalInv | Opcode::BindMw => Err(Stall::KernelOnly),
@@ -111,6 +122,7 @@ impl Engine {
         if self.payload.length != 0 {
             let range = Span { address: work.remote_address, length: self.payload.length };
             let entry = route.peer.keys().find(work.rkey);
+            self.remote_paged = entry.is_ok_and(|entry| entry.access.contains(Access::ON_DEMAND));
             let opened = entry.and_then(|entry| entry.open(range, needed, route.spec.pd, Some(route.spec.qpn)));
             self.remote.push(opened.map_err(|denial| Stall::RemoteKey(KeyFault { key: work.rkey, range, denial }))?);
             hazard.inspect(|hazard| hazard.narrow(work.rkey));
@@ -129,7 +141,7 @@ impl Engine {
         if !(0..attempts).any(|_| lock.try_lock(self.id) || spin()) {
             return Err(Stall::Busy);
         }
-        let (memory, [first, second]) = (route.memory(), work.operands);
+        let (memory, [first, second]) = (route.memory(self.remote_paged), work.operands);
         let modify = || -> Result<[u8; 8], CopyError> {
             let mut bytes = [0; 8];
             memory.read_into(&mut bytes, &self.remote)?;
@@ -149,8 +161,8 @@ impl Engine {
         lock.unlock();
         let old = old.map_err(Stall::of_remote_copy)?;
         if work.opcode.fetches() {
-            // Nothing may stall now, or the kernel would do it all again. On hardware the pages would be pinned.
-            let _ = self.payload.store(sender, &old);
+            // A posting thread's own store can't fail, so the kernel never does the operation a second time.
+            self.payload.store(sender, &old).map_err(|_| Stall::LocalMemory)?;
         }
         Ok(())
     }

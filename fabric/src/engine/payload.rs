@@ -2,7 +2,7 @@
 
 use super::{KeyFault, Sender, Stall};
 use crate::address::Key;
-use crate::shm::{CopyError, Memory, Posted, Span};
+use crate::shm::{CopyError, Posted, Span, Target};
 use crate::verbs::{Access, MAX_INLINE, Opcode, SendFlags};
 
 /// The kernel reads a payload of up to a datagram's size at once.
@@ -50,13 +50,13 @@ impl Payload {
             return Ok(());
         }
         let needed = match work.opcode {
-            Opcode::Read => sender.sink_access,
+            Opcode::Read => sender.reads.sink_access,
             opcode if opcode.fetches() => Access::LOCAL_WRITE,
             _ => Access::empty(),
         };
         // A ConnectX leaves empty entries out, so their keys don't matter.
         for sge in request.list().filter(|sge| sge.length != 0) {
-            let (key, range) = (Key(sge.lkey), Span { address: sge.address, length: sge.length.into() });
+            let (key, range) = (Key(sge.lkey), sge.span());
             let fault = |denial| Stall::LocalKey(KeyFault { key, range, denial });
             let entry = sender.side.keys().find(key).map_err(fault)?;
             self.spans.push(entry.open(range, needed, sender.pd, None).map_err(fault)?);
@@ -66,13 +66,19 @@ impl Payload {
         if work.opcode.is_atomic() && self.length != 8 {
             return Err(Stall::AtomicLength(self.length));
         }
+        if work.opcode == Opcode::Read && self.spans.len() > sender.reads.max_sge as usize {
+            return Err(Stall::ReadList(sender.reads.max_sge));
+        }
         match &sender.side.memory {
-            Some(memory) if !work.opcode.fetches() && self.length <= EAGER as u64 => self.read_eagerly(memory),
+            None if self.pageable && work.opcode.is_atomic() => Err(Stall::KernelOnly),
+            Some(memory) if !work.opcode.fetches() && self.length <= EAGER as u64 => {
+                self.read_eagerly(memory.target(self.pageable))
+            }
             _ => Ok(()),
         }
     }
 
-    fn read_eagerly(&mut self, memory: &Memory) -> Result<(), Stall> {
+    fn read_eagerly(&mut self, memory: Target<'_>) -> Result<(), Stall> {
         self.buffer(EAGER);
         self.buffered = true;
         memory.read_into(&mut self.buffer[..self.length as usize], &self.spans).map_err(|_| Stall::LocalMemory)
@@ -111,7 +117,7 @@ impl Payload {
     pub fn write(
         &mut self,
         sender: &Sender,
-        to: &Memory,
+        to: Target<'_>,
         there: &[Span],
         prefix: &[u8],
         tail: u64,
@@ -120,7 +126,7 @@ impl Payload {
         let source = match (&buffered, &sender.side.memory) {
             (Some(span), _) => &span[..],
             (None, None) => &self.spans[..],
-            (None, Some(from)) => return self.relay(from, to, there, true),
+            (None, Some(from)) => return self.relay(from.target(self.pageable), to, there, true),
         };
         if prefix.is_empty() && tail == 0 {
             return to.write(source, there);
@@ -137,23 +143,23 @@ impl Payload {
 
     /// Copies the payload of an RDMA write.
     #[inline]
-    pub fn write_in_order(&mut self, sender: &Sender, to: &Memory, there: &[Span]) -> Result<(), CopyError> {
+    pub fn write_in_order(&mut self, sender: &Sender, to: Target<'_>, there: &[Span]) -> Result<(), CopyError> {
         self.write(sender, to, there, &[], if self.length > TAIL { TAIL } else { 0 })
     }
 
     /// Fills the request's buffers from `there`.
-    pub fn fetch(&mut self, sender: &Sender, from: &Memory, there: &[Span]) -> Result<(), CopyError> {
+    pub fn fetch(&mut self, sender: &Sender, from: Target<'_>, there: &[Span]) -> Result<(), CopyError> {
         match &sender.side.memory {
             // SAFETY: the spans are memory that the program registered for writing, and posted.
             None => unsafe { from.read(&self.spans, there) },
-            Some(own) => self.relay(own, from, there, false),
+            Some(own) => self.relay(own.target(self.pageable), from, there, false),
         }
     }
 
     /// Fills the request's buffers with `bytes`.
     pub fn store(&mut self, sender: &Sender, mut bytes: &[u8]) -> Result<(), CopyError> {
         if let Some(own) = &sender.side.memory {
-            return own.write(&[Span::of(bytes)], &self.spans);
+            return own.target(self.pageable).write(&[Span::of(bytes)], &self.spans);
         }
         for span in &self.spans {
             let (now, later) = bytes.split_at(span.length as usize);
@@ -165,7 +171,7 @@ impl Payload {
     }
 
     /// Copies between two other processes, through this one. The last bytes make a round of their own.
-    fn relay(&mut self, own: &Memory, peer: &Memory, there: &[Span], outward: bool) -> Result<(), CopyError> {
+    fn relay(&mut self, own: Target<'_>, peer: Target<'_>, there: &[Span], outward: bool) -> Result<(), CopyError> {
         self.buffer(BOUNCE);
         let mut done = 0;
         while done < self.length {

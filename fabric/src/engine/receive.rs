@@ -49,7 +49,7 @@ impl Engine {
         } else {
             riding = 0;
             hazard.zip(opened.only_key).inspect(|(hazard, key)| hazard.narrow(*key));
-            if let Err(error) = self.payload.write(sender, route.memory(), &self.remote, prefix, 0) {
+            if let Err(error) = self.payload.write(sender, route.memory(self.remote_paged), &self.remote, prefix, 0) {
                 let stall = if error == CopyError::There { Stall::ReceiveMemory } else { Stall::of_remote_copy(error) };
                 return Err(self.give_up(route, claim, stall));
             }
@@ -78,7 +78,7 @@ impl Engine {
     ) -> Result<(), Stall> {
         self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
         let (claim, ()) = self.take_receive(route, hazard, |_, _| Ok(()))?;
-        if let Err(error) = self.payload.write_in_order(sender, route.memory(), &self.remote) {
+        if let Err(error) = self.payload.write_in_order(sender, route.memory(self.remote_paged), &self.remote) {
             return Err(self.give_up(route, claim, Stall::of_remote_copy(error)));
         }
         let mut completion = Self::arrival(route, WcOpcode::RecvWriteWithImm, self.payload.length);
@@ -135,6 +135,7 @@ impl Engine {
     fn open_receive(&mut self, route: &Route, claim: Claim, skip: u64, needed: u64) -> Result<Opened, Stall> {
         let mut opened = Opened { plain: false, only_key: None };
         let mut room = 0;
+        self.remote_paged = false;
         self.remote.clear();
         for (index, sge) in route.inbox.queue.list(claim).enumerate() {
             let (key, range) =
@@ -145,7 +146,8 @@ impl Engine {
             let fault = |denial| Stall::ReceiveKey(KeyFault { key, range, denial });
             let entry = route.peer.keys().find(key).map_err(fault)?;
             let span = entry.open(range, Access::LOCAL_WRITE, route.inbox.spec.pd, None).map_err(fault)?;
-            opened.plain = index == 0 && span == range && !entry.access.contains(Access::ON_DEMAND);
+            self.remote_paged |= entry.access.contains(Access::ON_DEMAND);
+            opened.plain = index == 0 && span == range && !self.remote_paged;
             opened.only_key = (room == 0).then_some(key);
             self.remote.extend(Span::window(&[span], skip.saturating_sub(room), u64::MAX));
             room += range.length;

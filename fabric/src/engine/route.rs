@@ -9,7 +9,7 @@ use crate::address::{Lid, Mtu, Qpn};
 use crate::control::Handle;
 use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
-    RqSpec, SendQueue, Tag,
+    RqSpec, SendQueue, Tag, Target,
 };
 use crate::verbs::{Access, Transport};
 
@@ -41,14 +41,15 @@ pub struct Sender {
     pub queue: SendQueue,
     pub tag: Tag,
     pub pd: u32,
-    /// What a key must allow for fetched bytes to land: iWARP's read response is a remote write.
-    pub sink_access: Access,
+    pub reads: ReadRules,
 }
 
-impl Sender {
-    pub fn sink_access(iwarp: bool) -> Access {
-        if iwarp { Access::LOCAL_WRITE | Access::REMOTE_WRITE } else { Access::LOCAL_WRITE }
-    }
+/// What a device asks of an RDMA read's own buffers.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ReadRules {
+    /// iWARP's read response is a remote write.
+    pub sink_access: Access,
+    pub max_sge: u32,
 }
 
 /// Where a responder takes its receives from, and completes them.
@@ -149,7 +150,7 @@ impl Route {
     }
 
     #[inline]
-    pub fn memory(&self) -> &Memory {
-        self.peer.memory.as_ref().expect("checked when the route was opened")
+    pub fn memory(&self, paged: bool) -> Target<'_> {
+        self.peer.memory.as_ref().expect("checked when the route was opened").target(paged)
     }
 }

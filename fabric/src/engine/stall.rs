@@ -48,6 +48,8 @@ pub enum Stall {
     LocalMemory,
     #[error("an atomic needs 8 bytes of buffer, not {0}")]
     AtomicLength(u64),
+    #[error("a read's scatter list can have {0} entries, the device's max_sge_rd")]
+    ReadList(u32),
 
     #[error("{length} bytes don't fit the smaller of two different path MTUs, {limit}")]
     TooLong { length: u64, limit: u32 },
@@ -83,6 +85,7 @@ impl Stall {
     pub fn local_status(self) -> Option<WcStatus> {
         match self {
             Self::LocalKey(_) | Self::LocalMemory => Some(WcStatus::LocalProtection),
+            Self::ReadList(_) => Some(WcStatus::LocalQpOperation),
             Self::AtomicLength(_) => Some(WcStatus::LocalLength),
             _ => None,
         }

@@ -12,9 +12,10 @@ use super::dispatch::Descriptors;
 use super::events::EventFile;
 use super::regions::KeyPool;
 use crate::control::{FileId, FileKind, Handle, Opened};
-use crate::engine::{InboxSpec, Side};
+use crate::engine::{InboxSpec, ReadRules, Side};
 use crate::shm::{Allocator, Arena, Block, ContextId, Header, Memory, MemorySpec};
 use crate::topology::{Device, DeviceId, Link, Port, PortId};
+use crate::verbs::Access;
 use crate::{VerbError, require, verb_error};
 
 pub struct Context {
@@ -94,6 +95,14 @@ impl Kernel {
         self.topology().device(device).ports.iter().any(|port| port.link == Link::Iwarp)
     }
 
+    pub(super) fn read_rules(&self, device: DeviceId) -> ReadRules {
+        let remote = if self.is_iwarp(device) { Access::REMOTE_WRITE } else { Access::empty() };
+        ReadRules {
+            sink_access: Access::LOCAL_WRITE | remote,
+            max_sge: self.topology().device(device).limits.max_sge_rd,
+        }
+    }
+
     pub(super) fn port_of(&self, device: DeviceId, number: u8) -> Result<(PortId, &Port), VerbError> {
         let ports = self.topology().device(device);
         let port = ports.port(number);
@@ -142,6 +151,7 @@ impl Kernel {
             context: id,
             board: self.network.board_spec(),
             iwarp: self.is_iwarp(device),
+            reads: self.read_rules(device),
             atomics: self.topology().device(device).limits.atomics,
             reports: self.settings.explain || self.settings.trace,
         })

@@ -94,7 +94,8 @@ impl Kernel {
 
     fn answer(&mut self, file: FileId, request: Request, descriptors: &mut Descriptors) -> Result<Reply, VerbError> {
         if let Request::Hello { build, kind, node } = &request {
-            return self.hello(file, build, *kind, node).map(|()| Reply::Done);
+            let result = self.hello(file, build, *kind, node).map(|()| Reply::Done);
+            return result.inspect_err(|error| self.record_refused_open(file, *kind, node, error));
         }
         let (kind, node) =
             self.files[&file].opened.ok_or_else(|| verb_error!(EPROTO, "a connection starts with Hello"))?;

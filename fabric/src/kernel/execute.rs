@@ -50,8 +50,6 @@ impl Kernel {
             return self.execute_local(key, sender, request);
         }
         let (transport, most) = (qp.transport, self.max_message(qp));
-        let reads_too_many = request.work.opcode == Opcode::Read
-            && request.list().count() > self.topology().device(qp.device).limits.max_sge_rd as usize;
         let length = match self.engine.gather(sender, request) {
             Ok(length) if length > most.into() => {
                 let limit = if transport == Transport::Ud { "the port's MTU" } else { "the port's max_msg_sz" };
@@ -61,15 +59,6 @@ impl Kernel {
                     request,
                     WcStatus::LocalLength,
                     &format!("{length} bytes exceed {limit}, {most}"),
-                );
-            }
-            Ok(_) if reads_too_many => {
-                return self.fail_request(
-                    key,
-                    sender,
-                    request,
-                    WcStatus::LocalQpOperation,
-                    "the scatter list exceeds max_sge_rd",
                 );
             }
             Ok(length) => length,

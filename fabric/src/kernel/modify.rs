@@ -266,8 +266,12 @@ impl Kernel {
     }
 
     /// What a responder lets requests do. Without resources for them, it takes no reads or atomics.
-    pub(super) fn remote_access(qp: &Qp) -> Access {
+    pub(super) fn remote_access(&self, qp: &Qp) -> Access {
         let fetches = qp.attrs.max_dest_rd_atomic != 0 && qp.transport != Transport::Uc;
-        qp.attrs.access & if fetches { REMOTE } else { Access::REMOTE_WRITE }
+        let mut served = if fetches { REMOTE } else { Access::REMOTE_WRITE };
+        if !self.topology().device(qp.device).limits.atomics {
+            served -= Access::REMOTE_ATOMIC;
+        }
+        qp.attrs.access & served
     }
 }

@@ -175,7 +175,7 @@ impl Kernel {
         let request_size = (48 + u64::from(send.max_inline).max(16 * u64::from(send.max_sge))).next_multiple_of(64);
         let locked = u64::from(send.capacity) * request_size + receive.map_or(0, receive_bytes);
         let handle = self.create_object(id, Kind::Qp, &parents, locked)?;
-        let sink_access = Sender::sink_access(self.is_iwarp(self.contexts[&id].device));
+        let reads = self.read_rules(self.contexts[&id].device);
         let context = self.context_mut(id);
         let gate_size = size_of::<Gate>() as u64;
         let queues = context.allocate(gate_size + send.size() + receive.map_or(0, RqSpec::size)).and_then(|block| {
@@ -184,7 +184,7 @@ impl Kernel {
             let queue = SendQueue::open(&side.arena, SqSpec { offset, ..send }).ok_or_else(unmappable)?;
             let receive = receive
                 .and_then(|spec| ReceiveQueue::open(&side.arena, RqSpec { offset: offset + send.size(), ..spec }));
-            let sender = Sender { side, queue, tag: new.send_tag, pd, sink_access };
+            let sender = Sender { side, queue, tag: new.send_tag, pd, reads };
             Ok(QpQueues { block, gate, sender, send_cq, receive, srq, recv_cq, receive_tag: new.receive_tag })
         });
         Ok((handle, queues.inspect_err(|_| self.forget_object(handle))?))

@@ -217,7 +217,7 @@ impl Kernel {
             object,
             qpn: responder.qpn,
             pd,
-            access: Self::remote_access(responder),
+            access: self.remote_access(responder),
             qkey: responder.attrs.qkey,
             own_qkey: qp.attrs.qkey,
             inbox,

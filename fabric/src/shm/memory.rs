@@ -153,6 +153,39 @@ pub struct Memory {
     direct: std::sync::OnceLock<bool>,
 }
 
+/// The other end of a copy.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    memory: &'a Memory,
+    paged: bool,
+}
+
+impl Target<'_> {
+    /// Copies this process's `here` to the other's `there`, span by span and in order. Both hold as many bytes.
+    #[inline]
+    pub fn write(self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
+        // SAFETY: the kernel only reads `here`, and checks that it can.
+        unsafe { self.memory.copy(Direction::Write, here, there, self.paged) }
+    }
+
+    /// Copies the other process's `there` to this one's `here`. Both hold as many bytes.
+    ///
+    /// # Safety
+    /// `here` is memory that the caller may overwrite.
+    #[inline]
+    pub unsafe fn read(self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.copy(Direction::Read, here, there, self.paged) }
+    }
+
+    /// Fills `bytes` from the other process's `there`, which holds as many.
+    #[inline]
+    pub fn read_into(self, bytes: &mut [u8], there: &[Span]) -> Result<(), CopyError> {
+        // SAFETY: `bytes` is ours to overwrite.
+        unsafe { self.read(&[Span::of_mut(bytes)], there) }
+    }
+}
+
 /// A few spans, on the stack.
 struct Ranges {
     spans: [std::mem::MaybeUninit<Span>; MAX_RANGES],
@@ -184,6 +217,11 @@ impl Memory {
         self.spec
     }
 
+    /// Fills `bytes` from the other process's `there`, whatever its protection.
+    pub fn read_into(&self, bytes: &mut [u8], there: &[Span]) -> Result<(), CopyError> {
+        self.target(false).read_into(bytes, there)
+    }
+
     /// Whether the process image still exists.
     pub fn is_alive(&self) -> bool {
         let mut value = [0; 8];
@@ -193,38 +231,24 @@ impl Memory {
         read.is_ok() && u64::from_ne_bytes(value) == self.spec.value
     }
 
-    /// Copies this process's `here` to the other's `there`, span by span and in order. Both hold as many bytes.
+    /// A way in. Pinned pages would ignore their protection, as the file does; pages on demand (`paged`) don't.
     #[inline]
-    pub fn write(&self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
-        // SAFETY: the kernel only reads `here`, and checks that it can.
-        unsafe { self.copy(Direction::Write, here, there) }
-    }
-
-    /// Copies the other process's `there` to this one's `here`. Both hold as many bytes.
-    ///
-    /// # Safety
-    /// `here` is memory that the caller may overwrite.
-    #[inline]
-    pub unsafe fn read(&self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy(Direction::Read, here, there) }
-    }
-
-    /// Fills `bytes` from the other process's `there`, which holds as many.
-    #[inline]
-    pub fn read_into(&self, bytes: &mut [u8], there: &[Span]) -> Result<(), CopyError> {
-        // SAFETY: `bytes` is ours to overwrite.
-        unsafe { self.read(&[Span::of_mut(bytes)], there) }
+    pub fn target(&self, paged: bool) -> Target<'_> {
+        Target { memory: self, paged }
     }
 
     /// # Safety
     /// When reading, `here` is memory that the caller may overwrite.
     #[inline]
-    unsafe fn copy(&self, direction: Direction, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
-        let direct = Span::total(there) >= DIRECT_FROM && *self.direct.get_or_init(|| self.probe());
+    unsafe fn copy(&self, direction: Direction, here: &[Span], there: &[Span], paged: bool) -> Result<(), CopyError> {
+        let total = Span::total(there);
+        let direct = (paged || total >= DIRECT_FROM) && *self.direct.get_or_init(|| self.probe());
         // SAFETY: the caller's promise.
         unsafe {
             let done = if direct { self.directly(direction, here, there)? } else { 0 };
+            if direct && paged && done < total {
+                return Err(if self.is_alive() { CopyError::There } else { CopyError::Gone });
+            }
             self.through_file(direction, here, there, done)
         }
     }
@@ -339,7 +363,7 @@ mod tests {
             let mut target = vec![0; size];
             let (front, back) = target.split_at_mut(size / 2);
             let here = [Span::of(&source[..7]), Span::of(&source[7..])];
-            memory.write(&here, &[Span::of_mut(front), Span::of_mut(back)]).unwrap();
+            memory.target(false).write(&here, &[Span::of_mut(front), Span::of_mut(back)]).unwrap();
             assert_eq!(target, source);
         }
     }
@@ -349,8 +373,8 @@ mod tests {
         let (_canary, memory) = own();
         for size in [8, 8192] {
             let (mut good, bad) = (vec![0; size], Span { address: 4096, length: size as u64 });
-            assert_eq!(memory.write(&[Span::of(&good)], &[bad]), Err(CopyError::There));
-            assert_eq!(memory.write(&[bad], &[Span::of_mut(&mut good)]), Err(CopyError::Here));
+            assert_eq!(memory.target(false).write(&[Span::of(&good)], &[bad]), Err(CopyError::There));
+            assert_eq!(memory.target(false).write(&[bad], &[Span::of_mut(&mut good)]), Err(CopyError::Here));
         }
     }
 }

@@ -64,10 +64,33 @@ fn ignores_removal() -> bool {
     is_set("RDMAV_ALLOW_DISASSOC_DESTROY") || is_set("MLX5_DEVICE_FATAL_CLEANUP") || is_set("MLX4_DEVICE_FATAL_CLEANUP")
 }
 
-/// Destroys an object in the kernel, waits in `acknowledged` for the program to finish with its events, and frees it.
+/// Frees an object once `destroy` has ended it in the kernel.
 ///
 /// # Safety
 /// `context` is open, and `public` is one of its objects, which is not used again if this succeeds.
+pub unsafe fn destroy_by<P: Public>(
+    context: *mut sys::ibv_context,
+    public: *mut P,
+    kind: Kind,
+    handle: u32,
+    destroy: impl FnOnce(&Context, Handle) -> Result<(), VerbError>,
+) -> c_int {
+    let body = |client: &Arc<Context>| match destroy(client, Handle(handle)) {
+        Err(error) if error.errno != libc::EIO || !ignores_removal() => Err(error),
+        _ => {
+            // SAFETY: the caller's promise.
+            unsafe { object::free(public) };
+            Ok(())
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { status(context, kind.destructor(), Some(Handle(handle)), body) }
+}
+
+/// Destroys an object, and waits in `acknowledged` for the program to finish with its events.
+///
+/// # Safety
+/// As for [`destroy_by`].
 pub unsafe fn destroy_with_events<P: Public>(
     context: *mut sys::ibv_context,
     public: *mut P,
@@ -75,23 +98,10 @@ pub unsafe fn destroy_with_events<P: Public>(
     handle: u32,
     acknowledged: impl FnOnce(EventCounts),
 ) -> c_int {
-    let body = |client: &Arc<Context>| {
-        let handle = Handle(handle);
-        let destroyed = match kind {
-            Kind::Mr => client.deregister(handle).map(|()| EventCounts::default()),
-            _ => client.destroy(kind, handle),
-        };
-        match destroyed {
-            Ok(events) => acknowledged(events),
-            Err(error) if error.errno == libc::EIO && ignores_removal() => {}
-            Err(error) => return Err(error),
-        }
-        // SAFETY: the caller's promise.
-        unsafe { object::free(public) };
-        Ok(())
-    };
     // SAFETY: the caller's promise.
-    unsafe { status(context, kind.destructor(), Some(Handle(handle)), body) }
+    unsafe {
+        destroy_by(context, public, kind, handle, |client, handle| client.destroy(kind, handle).map(acknowledged))
+    }
 }
 
 /// Destroys an object that has no events.

@@ -3,7 +3,8 @@
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint, c_void};
 
-use fabric::control::{Call, Handle, Kind, Range, Reply};
+use fabric::address::Key;
+use fabric::control::{Call, Handle, Keyed, Kind, Range, Reply};
 use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
@@ -99,7 +100,12 @@ pub unsafe extern "C" fn rereg_mr(
             let new_access = changes(sys::IBV_REREG_MR_CHANGE_ACCESS).then(|| Access::from_caller(access as c_uint));
             let access = new_access.unwrap_or(Access::from_bits_retain(object::state(mr).load(Relaxed)));
             check_pages(new_range.unwrap_or(range((*mr).addr, (*mr).length)), access)?;
-            client.reregister(handle, pd.map(|(pd, _)| Handle(pd.handle)), new_range, new_access)?;
+            client.reregister(
+                Keyed { handle, key: Key((*mr).lkey) },
+                pd.map(|(pd, _)| Handle(pd.handle)),
+                new_range,
+                new_access,
+            )?;
             object::state(mr).store(access.bits(), Relaxed);
             driver::describe_mr(mr, true, access.bits() as c_int);
             Ok(())
@@ -109,7 +115,12 @@ pub unsafe extern "C" fn rereg_mr(
 
 pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: see the module.
-    unsafe { call::destroy((*mr).context, mr, Kind::Mr, (*mr).handle) }
+    unsafe {
+        let key = Key((*mr).lkey);
+        call::destroy_by((*mr).context, mr, Kind::Mr, (*mr).handle, |client, handle| {
+            client.deregister(Keyed { handle, key })
+        })
+    }
 }
 
 pub unsafe extern "C" fn advise_mr(

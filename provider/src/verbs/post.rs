@@ -89,9 +89,16 @@ pub unsafe fn describe_bind(
 /// # Safety
 /// `ah` is NULL or live.
 #[inline]
-pub unsafe fn address_datagram(work: &mut Work, ah: *const sys::ibv_ah, qpn: u32, qkey: u32) -> Result<(), VerbError> {
+pub unsafe fn address_datagram(
+    work: &mut Work,
+    qp: &ibv_qp,
+    ah: *const sys::ibv_ah,
+    qpn: u32,
+    qkey: u32,
+) -> Result<(), VerbError> {
     // SAFETY: the caller's promise.
-    let (_, path) = unsafe { object::required(ah) }?;
+    let (ah, path) = unsafe { object::required(ah) }?;
+    require!(ah.context == qp.context, EINVAL, "the address handle belongs to another context");
     (work.destination, work.operands[0]) = (Destination { path: *path, number: qpn & 0xff_ffff }, qkey.into());
     Ok(())
 }
@@ -99,7 +106,7 @@ pub unsafe fn address_datagram(work: &mut Work, ah: *const sys::ibv_ah, qpn: u32
 /// # Safety
 /// `wr` is valid for its opcode and the QP's type.
 #[inline]
-unsafe fn push(batch: &mut SendBatch<'_>, qp_type: sys::ibv_qp_type, wr: *const ibv_send_wr) -> Result<(), VerbError> {
+unsafe fn push(batch: &mut SendBatch<'_>, qp: &ibv_qp, wr: *const ibv_send_wr) -> Result<(), VerbError> {
     // SAFETY: the caller's promise. Only the members that the opcode uses are read, as old programs lack the last ones.
     unsafe {
         let opcode = Opcode::from_code((*wr).opcode).filter(|opcode| *opcode != Opcode::AtomicWrite);
@@ -124,10 +131,10 @@ unsafe fn push(batch: &mut SendBatch<'_>, qp_type: sys::ibv_qp_type, wr: *const 
         if matches!(opcode, Opcode::SendWithImm | Opcode::WriteWithImm) {
             work.immediate = (*wr).__bindgen_anon_1.imm_data;
         }
-        match qp_type {
+        match qp.qp_type {
             _ if opcode.is_local() => return batch.push(work, &[]),
             sys::IBV_QPT_UD if matches!(opcode, Opcode::Send | Opcode::SendWithImm) => {
-                address_datagram(&mut work, (*wr).wr.ud.ah, (*wr).wr.ud.remote_qpn, (*wr).wr.ud.remote_qkey)?;
+                address_datagram(&mut work, qp, (*wr).wr.ud.ah, (*wr).wr.ud.remote_qpn, (*wr).wr.ud.remote_qkey)?;
             }
             sys::IBV_QPT_XRC_SEND => work.destination.number = (*wr).qp_type.xrc.remote_srqn,
             _ => {}
@@ -149,7 +156,7 @@ pub unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad
         let result = call::quick((*qp).context, Verb::PostSend, Some(pair.handle), |_| {
             let (mut batch, mut pushed) = (pair.post_send()?, Ok(()));
             while !wr.is_null() && pushed.is_ok() {
-                pushed = push(&mut batch, (*qp).qp_type, wr).map(|()| wr = (*wr).next);
+                pushed = push(&mut batch, &*qp, wr).map(|()| wr = (*wr).next);
             }
             batch.commit().inspect_err(|_| wr = first).and(pushed)
         });

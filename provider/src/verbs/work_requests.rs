@@ -242,7 +242,7 @@ pub fn install(qp: &mut ibv_qp_ex) {
         wr_bind_mw(this, mw: *mut sys::ibv_mw, rkey: u32, info: *const sys::ibv_mw_bind_info) =>
             begin(this, Opcode::BindMw, |work| post::describe_bind(work, mw, sys::IBV_MW_TYPE_2, rkey, &*info));
         wr_set_ud_addr(this, ah: *mut sys::ibv_ah, qpn: u32, qkey: u32) =>
-            step(this, |session| post::address_datagram(session.work()?, ah, qpn, qkey));
+            step(this, |session| post::address_datagram(session.work()?, &(*this).qp_base, ah, qpn, qkey));
         wr_set_xrc_srqn(this, number: u32) => step(this, |session| {
             session.work().map(|work| if !work.opcode.is_local() { work.destination.number = number })
         });
