@@ -80,6 +80,23 @@ impl Span {
     }
 }
 
+/// The calling thread's entry still works once the main thread has ended.
+fn open_own_memory() -> std::io::Result<std::fs::File> {
+    use nix::sys::prctl::{get_dumpable, set_dumpable};
+    let open = |path| std::fs::File::options().read(true).write(true).open(path);
+    let open_either = || open("/proc/thread-self/mem").or_else(|_| open("/proc/self/mem"));
+    // After a change of user the file belongs to root, until the process is dumpable again. An open one keeps working.
+    open_either().or_else(|error| {
+        if get_dumpable() != Ok(false) {
+            return Err(error);
+        }
+        set_dumpable(true)?;
+        let file = open_either();
+        set_dumpable(false)?;
+        file
+    })
+}
+
 /// A page at a random address that holds a random number. Only one process image has it.
 pub struct Canary {
     page: std::mem::ManuallyDrop<Mapping>,
@@ -108,8 +125,7 @@ impl Canary {
         page.keep_from_children();
         let value = random.u64(1..);
         page.get::<AtomicU64>(0, 1).expect("a page holds a word")[0].store(value, Relaxed);
-        let file = std::fs::File::options().read(true).write(true).open("/proc/self/mem");
-        let file = file.map_err(|error| VerbError::system("opening /proc/self/mem", error))?;
+        let file = open_own_memory().map_err(|error| VerbError::system("opening /proc/self/mem", error))?;
         Ok((Self { page: std::mem::ManuallyDrop::new(page), pid: std::process::id(), value }, file.into()))
     }
 
