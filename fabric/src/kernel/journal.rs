@@ -167,7 +167,6 @@ impl Kernel {
     }
 
     /// Records that a device file did not open, so that no verb could follow.
-    #[expect(dead_code)]
     pub(super) fn record_refused_open(&mut self, file: FileId, kind: FileKind, node: &str, error: &VerbError) {
         let Some(node) = self.topology().find_node(node) else { return };
         self.journal(true, |kernel| {
