@@ -117,6 +117,15 @@ fn a_removed_device_leaves_sys_and_dev_and_comes_back() {
 }
 
 #[test]
+fn the_emulated_trees_cannot_be_written() {
+    Fabric::new("ib-pair")
+        .script(
+            "fails touch /dev/infiniband/new; fails rm /sys/class/infiniband/fake0; test -w /dev/infiniband/uverbs0",
+        )
+        .assert_success();
+}
+
+#[test]
 fn the_rest_of_the_hosts_sys_and_dev_stays_usable() {
     let fabric = Fabric::new("ib-pair");
     let script = "cat /sys/devices/system/cpu/online; ls /sys/fs/cgroup /sys/class/mem/null/

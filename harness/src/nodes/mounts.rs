@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use fabric::control::node_root;
 use nix::mount::{MsFlags, mount};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::error::{Context, Result};
 use super::site::{HOSTS_NAME, Site};
@@ -55,6 +56,17 @@ fn mount_tmpfs(target: &str, options: &str) -> io::Result<()> {
     Ok(mount(Some("tmpfs"), target, Some("tmpfs"), MsFlags::MS_NOSUID, Some(options))?)
 }
 
+/// Protects the files of one bind mount, and not those of the mounts below it.
+fn make_read_only(target: &Path) -> io::Result<()> {
+    // A user namespace may not drop the restrictions that the mount came with.
+    let current = statvfs(target)?.flags();
+    let mut flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+    flags.set(MsFlags::MS_NOSUID, current.contains(FsFlags::ST_NOSUID));
+    flags.set(MsFlags::MS_NODEV, current.contains(FsFlags::ST_NODEV));
+    flags.set(MsFlags::MS_NOEXEC, current.contains(FsFlags::ST_NOEXEC));
+    Ok(mount(None::<&str>, target, None::<&str>, flags, None::<&str>)?)
+}
+
 /// Binds `source` at `target`, which doesn't exist yet.
 fn graft(source: &Path, target: &Path) -> io::Result<()> {
     if source.is_dir() { fs::create_dir(target) } else { File::create(target).map(drop) }?;
@@ -92,7 +104,7 @@ fn arrange_sys(rendered: &Path) -> io::Result<()> {
             }
         }
     }
-    Ok(())
+    make_read_only("/sys".as_ref())
 }
 
 /// `needed` are paths that must stay reachable, even if they are in the host's `/dev/shm`.
@@ -122,7 +134,9 @@ fn arrange_dev(rendered: &Path, needed: &[&Path]) -> io::Result<()> {
     }
     let devices = path_of(&rendered).join("infiniband");
     if devices.exists() {
-        graft(&devices, &at("infiniband".as_ref()))?;
+        let target = at("infiniband".as_ref());
+        graft(&devices, &target)?;
+        make_read_only(&target)?;
     }
     mount(Some(draft), "/dev", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
     fs::create_dir("/dev/shm")?;
