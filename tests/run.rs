@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{Fabric, ISOLATIONS, Outcome};
+use support::{Fabric, ISOLATIONS, Listening, Outcome};
 
 /// Runs a script in no fabric, once for each isolation, with `run` as a command for `fakeverbs run` in it.
 fn in_each_isolation(script: &str) -> impl Iterator<Item = Outcome> {
@@ -232,6 +232,14 @@ fn status_shows_each_ports_netdev_and_the_live_queue_pairs() {
         .assert_printed("node2 fake0 1 roce active - eth1 0 0 198.51.100.2/24\n")
         .assert_printed("NODE DEVICE QP TYPE STATE PID PEER PEER_QP\nnode1 fake0 0x")
         .assert_printed(" RC INIT ");
+}
+
+#[test]
+fn status_shows_what_listens_on_rdma_cm() {
+    Fabric::new("roce-pair")
+        .pair("rping -s -C 1", Listening::RdmaCm(7174), "fakeverbs status | tr -s ' '; rping -c -C 1 -a 198.51.100.1")
+        .assert_success()
+        .assert_printed("NODE LISTENING SPACE\nnode1 0.0.0.0:7174 tcp\n");
 }
 
 #[test]

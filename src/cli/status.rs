@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use fabric::control::Status;
 use harness::nodes::Site;
 
-/// Show the current fabric: its ports, their traffic, and the live queue pairs.
+/// Show the current fabric: its ports and their traffic, the live queue pairs, and rdma_cm listeners.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON.
@@ -20,8 +20,9 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
 }
 
 fn describe(status: &Status) -> String {
-    let (mut ports, mut qps) = (Vec::new(), Vec::new());
+    let (mut ports, mut qps, mut listeners) = (Vec::new(), Vec::new(), Vec::new());
     for node in &status.nodes {
+        listeners.extend(node.listeners.iter().map(|it| vec![node.name.clone(), it.address.clone(), it.space.clone()]));
         if node.devices.is_empty() {
             ports.push(vec![node.name.clone(), "-".into()]);
         }
@@ -53,9 +54,11 @@ fn describe(status: &Status) -> String {
     }
     let mut text = format!("isolation: {}\nseed: {}\n\n", status.isolation, status.seed);
     text += &table("NODE DEVICE PORT LINK STATE LID NETDEV TX_BYTES RX_BYTES ADDRESSES", ports);
-    if !qps.is_empty() {
-        text += "\n";
-        text += &table("NODE DEVICE QP TYPE STATE PID PEER PEER_QP", qps);
+    for (headings, rows) in [("NODE DEVICE QP TYPE STATE PID PEER PEER_QP", qps), ("NODE LISTENING SPACE", listeners)] {
+        if !rows.is_empty() {
+            text += "\n";
+            text += &table(headings, rows);
+        }
     }
     text
 }

@@ -33,6 +33,8 @@ pub const ISOLATIONS: [Isolation; 2] = [Isolation::Mount, Isolation::Preload];
 pub enum Listening<'a> {
     /// It listens on this TCP port.
     Tcp(u16),
+    /// It listens on this rdma_cm port.
+    RdmaCm(u16),
     /// It has printed this text. A C program needs `stdbuf -oL` to print before it ends.
     Printed(&'a str),
     /// This shell command succeeds.
@@ -154,6 +156,7 @@ impl Fabric {
     pub fn pair(&self, server: &str, listening: Listening, client: &str) -> Outcome {
         let ready = match listening {
             Listening::Tcp(port) => format!("listens_on_tcp node1 {port}"),
+            Listening::RdmaCm(port) => format!("status_has '^node1 +[^ ]+:{port} '"),
             Listening::Printed(text) => format!("grep -qF -- {} .server", quote(text)),
             Listening::When(condition) => condition.into(),
         };
