@@ -177,11 +177,11 @@ unsafe extern "C" fn reg_mr_ex(pd: *mut sys::ibv_pd, attributes: *const MrAttrib
 
     // SAFETY: libibverbs passes whole attributes, and the callback has the signature of `reg_mr`.
     let (attributes, reg_mr) =
-        unsafe { (&*attributes, std::mem::transmute::<*const c_void, Option<RegMr>>(verbs::callback(Op::RegMr))) };
+        unsafe { (&*attributes, std::mem::transmute::<*const c_void, RegMr>(verbs::callback(Op::RegMr))) };
     let mask = attributes.comp_mask;
-    let checked = edge::guard(|| match reg_mr {
-        Some(reg_mr) if mask & !IOVA == ADDRESS => Ok(reg_mr),
-        _ if mask & !IOVA == 0 => Err(verb_error!(EINVAL, "the region has no address")),
+    let checked = edge::guard(|| match mask & !IOVA {
+        ADDRESS => Ok(reg_mr),
+        0 => Err(verb_error!(EINVAL, "the region has no address")),
         _ => Err(verb_error!(EOPNOTSUPP, "only host memory can be registered (comp_mask is {mask:#x})")),
     });
     let iova = if mask & IOVA == 0 { attributes.address as u64 } else { attributes.iova };

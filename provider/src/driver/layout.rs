@@ -63,11 +63,10 @@ macro_rules! slot {
 }
 
 /// The public slots into which `verbs_set_ops` copies operations, in every release.
-const PUBLIC_SLOTS: [(Op, isize); 44] = [
+const PUBLIC_SLOTS: [(Op, isize); 43] = [
     (Op::AdviseMr, slot!(advise_mr)),
     (Op::AllocDm, slot!(alloc_dm)),
     (Op::AllocMw, slot!(ops.alloc_mw)),
-    (Op::AllocNullMr, slot!(alloc_null_mr)),
     (Op::AllocParentDomain, slot!(alloc_parent_domain)),
     (Op::AllocPd, slot!(ops._compat_alloc_pd)),
     (Op::AllocTd, slot!(alloc_td)),

@@ -10,7 +10,6 @@ pub enum Op {
     AdviseMr,
     AllocDm,
     AllocMw,
-    AllocNullMr,
     AllocParentDomain,
     AllocPd,
     AllocTd,
@@ -60,7 +59,6 @@ pub enum Op {
 /// The C function for an operation, with the signature that rdma-core 44's `verbs_context_ops` gives it.
 pub fn callback(op: Op) -> *const c_void {
     match op {
-        Op::AllocNullMr => std::ptr::null(),
         Op::AdviseMr => memory::advise_mr as _,
         Op::AllocDm => memory::alloc_dm as _,
         Op::AllocMw => memory::alloc_mw as _,

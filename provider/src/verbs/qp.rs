@@ -88,6 +88,8 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
         let mut attachments = Attachments::default();
         let domain = if transport == Transport::XrcRecv {
             require!(has(sys::IBV_QP_INIT_ATTR_XRCD), EINVAL, "an XRC_RECV QP needs an XRC domain");
+            // librdmacm takes its own PD back from here.
+            qp.pd = if has(sys::IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() };
             *object::required((*attr).xrcd)?.1
         } else {
             require!(has(sys::IBV_QP_INIT_ATTR_PD), EINVAL, "comp_mask lacks IBV_QP_INIT_ATTR_PD");
