@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{Fabric, Listening, Outcome};
+use support::{Fabric, Listening};
 
 const LINKS: [&str; 3] = ["ib-pair", "roce-pair", "iwarp-pair"];
 const DATAGRAM_LINKS: [&str; 2] = ["ib-pair", "roce-pair"];
@@ -20,13 +20,9 @@ const CONNECTED: [Example; 6] = [
     ("ib_write_bw -R -F -n 50 -s 4096", 18515, "ib_write_bw -R -F -n 50 -s 4096 198.51.100.1", 50 * 4096),
 ];
 
-fn pair(fabric: &Fabric, server: &str, port: u16, client: &str) -> Outcome {
-    fabric.pair(server, Listening::When(&format!("status_has ':{port} '")), client)
-}
-
 #[track_caller]
 fn moves_data(fabric: &Fabric, (server, port, client, bytes): Example) {
-    pair(fabric, server, port, client).assert_success().assert_bytes_crossed("node2", "node1", bytes);
+    fabric.pair(server, Listening::RdmaCm(port), client).assert_success().assert_bytes_crossed("node2", "node1", bytes);
 }
 
 /// The conda programs find their own libraries; perftest is Debian's, and is pointed at them.
@@ -107,7 +103,10 @@ fn a_gid_connects_where_no_ip_address_does() {
     let gid = "$(fakeverbs exec node1 -- cat /sys/class/infiniband/mlx4_0/ports/1/gids/0)";
     let (server, client) = (format!("ucmatose -f gid -b {gid}"), format!("ucmatose -f gid -s {gid}"));
     let fabric = Fabric::new("back-to-back");
-    pair(&fabric, &server, 7471, &client).assert_success().assert_bytes_crossed("node2", "node1", 1000);
+    fabric
+        .pair(&server, Listening::RdmaCm(7471), &client)
+        .assert_success()
+        .assert_bytes_crossed("node2", "node1", 1000);
     fabric.script("rping -c -a 198.51.100.2").assert_failure().assert_printed("Network is unreachable");
 }
 
@@ -116,7 +115,7 @@ fn an_alias_connects_from_another_node_and_from_the_same() {
     let fabric = Fabric::new("iwarp-alias");
     moves_data(&fabric, ("rping -s -a 203.0.113.1 -V -C 3", 7174, "rping -c -a 203.0.113.1 -V -C 3", 3 * 64));
     let own_node = "fakeverbs exec node1 -- rping -c -I 198.51.100.1 -a 203.0.113.1 -V -C 3";
-    pair(&fabric, "rping -s -V -C 3", 7174, own_node).assert_success();
+    fabric.pair("rping -s -V -C 3", Listening::RdmaCm(7174), own_node).assert_success();
 }
 
 #[test]
