@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::ExitCode;
 
 use harness::nodes::{Site, daemon};
 
@@ -37,7 +37,7 @@ pub fn up(args: UpArgs) -> super::Result<ExitCode> {
 }
 
 pub fn down() -> super::Result<ExitCode> {
-    Ok(outcome::of_fabric(ExitStatus::default(), &daemon::down(&Site::current()?)?))
+    Ok(outcome::of_fabric(None, &daemon::down(&Site::current()?)?))
 }
 
 fn line(format: Format, name: &[u8], value: Option<&OsStr>) -> Vec<u8> {

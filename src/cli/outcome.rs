@@ -16,17 +16,18 @@ pub fn of_command(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
 }
 
-/// Prints the report. Misuse fails a command that succeeded.
-pub fn of_fabric(status: ExitStatus, report: &Report) -> ExitCode {
+/// Prints the report. Misuse fails a command that succeeded. `down` has no status, since it can't know the job's.
+pub fn of_fabric(status: Option<ExitStatus>, report: &Report) -> ExitCode {
     for warning in &report.warnings {
         eprintln!("fakeverbs: warning: {warning}");
     }
     for misuse in &report.misuse {
         eprintln!("fakeverbs: misuse: {misuse}");
     }
-    let failed = !status.success() || !report.misuse.is_empty();
-    if let Some(seed) = report.seed.filter(|_| failed) {
+    let passed = status.is_some_and(|status| status.success()) && report.misuse.is_empty();
+    if let Some(seed) = report.seed.filter(|_| !passed) {
         eprintln!("fakeverbs: the same random faults come again with --seed {seed}");
     }
-    if failed && status.success() { ExitCode::FAILURE } else { of_command(status) }
+    let status = status.unwrap_or_default();
+    if status.success() && !report.misuse.is_empty() { ExitCode::FAILURE } else { of_command(status) }
 }

@@ -42,5 +42,5 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
     // SAFETY: nothing has started a thread yet.
     let cluster = unsafe { Cluster::start(plan, isolation, node) }?;
     let status = cluster.run(&name, invocation)?;
-    Ok(outcome::of_fabric(status, &cluster.stop()))
+    Ok(outcome::of_fabric(Some(status), &cluster.stop()))
 }
