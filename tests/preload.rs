@@ -51,7 +51,7 @@ fn pingpong_reaches_node2_by_name() {
 #[test]
 fn rping_connects_through_the_connection_manager() {
     let (server, client) = ("rping -s -V -C 10 -S 4096", "rping -c -a 198.51.100.1 -V -C 10 -S 4096");
-    let outcome = machine("roce-pair").pair(server, Listening::When("status_has ':7174 '"), client);
+    let outcome = machine("roce-pair").pair(server, Listening::When("fakeverbs status --json | grep -q :7174"), client);
     outcome.assert_success().assert_bytes_crossed("node2", "node1", 10 * 4096);
 }
 
