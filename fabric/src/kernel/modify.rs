@@ -57,6 +57,12 @@ impl Kernel {
 
     pub(super) fn modify_qp(&mut self, key: Handle, attrs: &QpAttrs, mask: M) -> Result<(), VerbError> {
         let qp = &self.qps[&key];
+        // The kernel drops the attributes of the half that an XRC QP lacks, and perftest passes RC's masks.
+        let mask = match qp.transport {
+            Transport::XrcSend => mask - M::MAX_DEST_RD_ATOMIC - M::MIN_RNR_TIMER,
+            Transport::XrcRecv => mask - M::MAX_QP_RD_ATOMIC - M::RETRY_CNT - M::RNR_RETRY,
+            _ => mask,
+        };
         let unknown = mask - M::all();
         require!(unknown.is_empty(), EOPNOTSUPP, "the mask has the unsupported bits {:#x}", unknown.bits());
         let asked =
