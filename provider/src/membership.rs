@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fabric::VerbError;
 use fabric::control::{self, Connection, FileKind, Reply, Request};
@@ -28,7 +29,13 @@ pub fn current() -> Option<&'static Membership> {
 impl Membership {
     /// Opens a file of this node's kernel.
     pub fn open(&self, kind: FileKind) -> Result<Connection, VerbError> {
-        Connection::open(&self.directory, kind, &self.node)
+        static SAID: AtomicBool = AtomicBool::new(false);
+        Connection::open(&self.directory, kind, &self.node).inspect_err(|error| {
+            // libibverbs goes on to look in /dev/char, and reports that as ENOENT.
+            if error.errno == libc::EMFILE && !SAID.swap(true, Relaxed) {
+                crate::edge::complain(format_args!("can't open a device file: {}", error.cause));
+            }
+        })
     }
 
     /// Asks the supervisor one question, over a connection of its own.

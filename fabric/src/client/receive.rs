@@ -30,15 +30,16 @@ struct Slots {
 
 /// A receive queue.
 pub struct Receiver {
+    context: Arc<Context>,
     handle: Handle,
     queue: ReceiveQueue,
     slots: Mutex<Slots>,
 }
 
 impl Receiver {
-    pub fn open(context: &Context, handle: Handle, spec: RqSpec) -> Result<Arc<Self>, VerbError> {
+    pub fn open(context: &Arc<Context>, handle: Handle, spec: RqSpec) -> Result<Arc<Self>, VerbError> {
         let queue = ReceiveQueue::open(&context.side.arena, spec).ok_or_else(unmappable)?;
-        Ok(Arc::new(Self { handle, queue, slots: Mutex::default() }))
+        Ok(Arc::new(Self { context: Arc::clone(context), handle, queue, slots: Mutex::default() }))
     }
 
     #[inline]
@@ -77,6 +78,7 @@ impl Receiver {
     pub fn retire(&self, entry: Entry, settled: bool) -> Option<Completion> {
         let mut slots = lock(&self.slots);
         let (claim, record) = Self::find(&slots, entry)?;
+        self.queue.prefetch_slot(claim);
         let Outcome::Completed { completion, offset, length } = self.queue.outcome(claim)? else {
             self.post_again(&mut slots, claim);
             return None;
@@ -99,6 +101,8 @@ impl Receiver {
         record.position = slots.tail;
         self.queue.post(Claim { position: slots.tail, ..claim }, record.wr_id, &list);
         slots.tail = slots.tail.wrapping_add(1);
+        // A send may be waiting for it, or the QP may have been flushed since.
+        let _ = self.context.ring(Doorbell::Receive(self.handle));
     }
 
     /// Forgets every receive, after the kernel has discarded them.

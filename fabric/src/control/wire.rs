@@ -5,7 +5,7 @@
 //! the connection itself is readable only when the supervisor signals an event on it.
 
 use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Write};
+use std::io::{IoSlice, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -14,9 +14,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::socket::{
-    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
-};
+use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -63,17 +61,7 @@ pub fn send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[Borrow
 /// message's descriptors did not fit in this process.
 pub fn receive<T: DeserializeOwned>(from: BorrowedFd<'_>) -> nix::Result<(T, Vec<OwnedFd>)> {
     let mut buffer = [0; MAX_DIRECT];
-    let mut control = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]);
-    let mut slices = [IoSliceMut::new(&mut buffer)];
-    let header = socket::recvmsg::<()>(from.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    let mut descriptors = Vec::new();
-    for message in header.cmsgs().map_err(|_| Errno::EMFILE)? {
-        if let ControlMessageOwned::ScmRights(raw) = message {
-            // SAFETY: the kernel has just installed these descriptors, and nothing else knows them.
-            descriptors.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-    }
-    let length = header.bytes;
+    let (length, mut descriptors) = receive_bytes(from, &mut buffer)?;
     let message = match &buffer[..length] {
         [] => return Err(Errno::ECONNRESET),
         [DIRECT, body @ ..] => postcard::from_bytes(body).ok(),
@@ -81,6 +69,25 @@ pub fn receive<T: DeserializeOwned>(from: BorrowedFd<'_>) -> nix::Result<(T, Vec
         _ => None,
     };
     Ok((message.ok_or(Errno::EPROTO)?, descriptors))
+}
+
+/// nix hides the descriptors of a message that had more than fitted, and those would stay open for ever.
+fn receive_bytes(from: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    #[repr(C)]
+    struct Rights(libc::cmsghdr, [RawFd; MAX_DESCRIPTORS]);
+    // SAFETY: zeroes are valid for both.
+    let (mut rights, mut header): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    let mut slice = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    (header.msg_iov, header.msg_iovlen) = (&raw mut slice, 1);
+    (header.msg_control, header.msg_controllen) = ((&raw mut rights).cast(), size_of::<Rights>());
+    // SAFETY: the header points at live buffers of the sizes that it gives.
+    let length = Errno::result(unsafe { libc::recvmsg(from.as_raw_fd(), &mut header, libc::MSG_CMSG_CLOEXEC) })?;
+    let Rights(head, raw) = rights;
+    let bytes = if head.cmsg_type == libc::SCM_RIGHTS { head.cmsg_len - size_of_val(&head) } else { 0 };
+    let raw = raw.into_iter().take(bytes / size_of::<RawFd>());
+    // SAFETY: the kernel has just installed these descriptors, and nothing else knows them.
+    let descriptors = raw.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
+    if header.msg_flags & libc::MSG_CTRUNC == 0 { Ok((length as usize, descriptors)) } else { Err(Errno::EMFILE) }
 }
 
 fn read_spill(descriptor: OwnedFd) -> Option<Vec<u8>> {

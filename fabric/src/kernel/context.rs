@@ -33,7 +33,7 @@ pub struct Context {
     pub events: EventFile,
     /// Completion channels, by inode.
     pub channels: FxHashMap<u64, EventFile>,
-    /// The contexts that have mapped this one, and those that it has.
+    /// The contexts that were given a route to this one, and those that it was given one to.
     pub visitors: FxHashSet<ContextId>,
     visited: FxHashSet<ContextId>,
 }
@@ -157,6 +157,12 @@ impl Kernel {
         })
     }
 
+    /// Lets a context attach to, and ring for, one that it has a route to.
+    pub(super) fn admit(&mut self, visitor: ContextId, peer: ContextId) {
+        self.context_mut(peer).visitors.insert(visitor);
+        self.context_mut(visitor).visited.insert(peer);
+    }
+
     pub(super) fn attach(
         &mut self,
         visitor: ContextId,
@@ -164,11 +170,9 @@ impl Kernel {
         descriptors: &mut Descriptors,
     ) -> Result<(), VerbError> {
         let host = self.contexts.get_mut(&peer).ok_or_else(|| verb_error!(ESRCH, "the peer has closed its device"))?;
+        require!(host.visitors.contains(&visitor), EPERM, "no route leads to context {}", peer.0);
         descriptors.share(host.side.arena.file())?;
-        descriptors.share(host.memory().file())?;
-        host.visitors.insert(visitor);
-        self.context_mut(visitor).visited.insert(peer);
-        Ok(())
+        descriptors.share(host.memory().file())
     }
 
     fn has_regions(&self, id: ContextId) -> bool {

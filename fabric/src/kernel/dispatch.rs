@@ -1,6 +1,6 @@
 //! Takes each request to its handler, and sends the reply.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -31,10 +31,10 @@ impl Descriptors {
     }
 }
 
-/// Descriptors are handed out lowest first, so a high one means a full table.
-fn check_room(newest: &OwnedFd) -> Result<(), VerbError> {
+/// The table has holes, so only taking the spare descriptors shows that they are there.
+fn check_room(any: &OwnedFd) -> Result<(), VerbError> {
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-    let room = newest.as_raw_fd() as u64 + SPARE_DESCRIPTORS < limit;
+    let room = (0..SPARE_DESCRIPTORS).map(|_| any.try_clone()).collect::<Result<Vec<_>, _>>().is_ok();
     require!(room, EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
     Ok(())
 }
@@ -118,8 +118,10 @@ impl Kernel {
             }
             Request::Verb(call) => return self.verb(file, call, descriptors),
             Request::Resolve(qp, destination) => {
-                self.objects.check(self.context_of(file)?, Kind::Qp, qp)?;
-                return Ok(Reply::Route(self.route_for_owner(qp, destination).map(Box::new)));
+                let context = self.context_of(file)?;
+                self.objects.check(context, Kind::Qp, qp)?;
+                let route = self.route_for_owner(qp, destination).inspect(|route| self.admit(context, route.peer));
+                return Ok(Reply::Route(route.map(Box::new)));
             }
             Request::Attach(peer) => self.attach(self.context_of(file)?, peer, descriptors)?,
             Request::Adopt(memory) => self.adopt(self.context_of(file)?, memory, descriptors.take()?)?,

@@ -151,11 +151,11 @@ impl Kernel {
                     inbox.queue.pass(claim.position);
                 }
             }
-            // It may have disarmed the queue and not lived to ring. A spare event is harmless; a lost one is a hang.
-            if inbox.cq.outstanding() != 0 {
-                inbox.cq.disarm(true);
-                self.cq_pushed(inbox.cq.spec.handle, Pushed::Notify);
-            }
+            // It may have disarmed the queue and not lived to ring, even if its completion is polled by now. A spare
+            // event is harmless; a lost one is a hang.
+            inbox.cq.disarm(true);
+            self.cq_pushed(inbox.cq.spec.handle, Pushed::Notify);
+            self.recover_srq_limit(inbox.spec.owner);
         }
         self.hear_engine();
         user.hazard().leave();

@@ -214,8 +214,12 @@ impl Kernel {
             if inbox.queue.claim(claim, ContextId::KERNEL) {
                 self.engine.finish_receive(&inbox, claim, flushed, (0, &[]), true);
                 self.record_receive(key, &cause);
+                self.hear_engine();
+            }
+            // Finding a scribbled ring full takes long, so it is done once.
+            if self.cqs[&inbox.cq.spec.handle].failed {
+                break;
             }
         }
-        self.hear_engine();
     }
 }

@@ -22,6 +22,8 @@ pub struct Srq {
     pub xrc: Option<XrcInbox>,
     /// The QPs whose sends wait for a receive here.
     pub waiters: Vec<Handle>,
+    /// Whether a limit was set whose event has not been raised.
+    limited: bool,
     cookie: u64,
 }
 
@@ -136,8 +138,19 @@ impl Kernel {
         let ((gate, queue), block) = allocated.inspect_err(|_| self.forget_object(handle))?;
         let number = self.new_number(self.contexts[&id].device, handle);
         let queues = Queues { handle, number, gate: Some(block.offset), send: None, receive: Some(queue.spec) };
-        let srq =
-            Srq { context: id, number, pd, queue, gate, stamp: 0, block, xrc, waiters: Vec::new(), cookie: new.cookie };
+        let srq = Srq {
+            context: id,
+            number,
+            pd,
+            queue,
+            gate,
+            stamp: 0,
+            block,
+            xrc,
+            waiters: Vec::new(),
+            limited: false,
+            cookie: new.cookie,
+        };
         self.srqs.insert(handle, srq);
         self.restamp(handle);
         Ok(queues)
@@ -155,6 +168,7 @@ impl Kernel {
         if let Some(limit) = limit {
             require!(limit <= queue.spec.capacity, EINVAL, "srq_limit {limit} exceeds max_wr, {}", queue.spec.capacity);
             queue.set_limit(limit);
+            self.srqs.entry(srq).and_modify(|srq| srq.limited = limit != 0);
         }
         Ok(())
     }
@@ -171,8 +185,17 @@ impl Kernel {
     }
 
     pub(super) fn srq_limit_reached(&mut self, handle: Handle) {
-        if let Some(srq) = self.srqs.get(&handle) {
-            self.raise(srq.context, AsyncEvent::SrqLimitReached, Some(handle), srq.cookie);
+        if let Some(srq) = self.srqs.get_mut(&handle) {
+            srq.limited &= srq.queue.limit() != 0;
+            let (context, cookie) = (srq.context, srq.cookie);
+            self.raise(context, AsyncEvent::SrqLimitReached, Some(handle), cookie);
+        }
+    }
+
+    /// Raises the event of a limit that a sender disarmed and did not live to report.
+    pub(super) fn recover_srq_limit(&mut self, handle: Handle) {
+        if self.srqs.get(&handle).is_some_and(|srq| srq.limited && srq.queue.limit() == 0) {
+            self.srq_limit_reached(handle);
         }
     }
 }

@@ -1,13 +1,13 @@
 //! What the whole fabric shares: the kernel's notices, the port counters and the locks of atomic operations.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use serde::{Deserialize, Serialize};
 
 use super::ContextId;
-use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice};
+use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice, pack, unpack};
 use crate::control::Traffic;
 use crate::verbs::{Verb, VerbSet};
 
@@ -49,7 +49,7 @@ impl BoardSpec {
     }
 
     fn writable_size(self) -> u64 {
-        ((self.counters() * size_of::<Counter>() + self.locks() * size_of::<AtomicU32>()) as u64 + 1)
+        ((self.counters() * size_of::<Counter>() + self.locks() * size_of::<AtomicU64>()) as u64 + 1)
             .next_multiple_of(GRANULE)
     }
 }
@@ -59,7 +59,7 @@ impl BoardSpec {
 pub struct Board {
     notices: Ref<Notices>,
     counters: Slice<Counter>,
-    locks: Slice<AtomicU32>,
+    locks: Slice<AtomicU64>,
 }
 
 impl Board {
@@ -145,23 +145,45 @@ impl Board {
     /// Frees the locks of `device` whose holders are not `at_work`. Kernel only.
     pub fn free_stale_locks(&self, device: u32, mut at_work: impl FnMut(ContextId) -> bool) {
         for lock in self.locks.iter().skip(device as usize * LOCKS_PER_DEVICE).take(LOCKS_PER_DEVICE) {
-            let holder = lock.load(SeqCst);
+            let seen = lock.load(SeqCst);
+            let (turn, holder) = unpack(seen);
             if holder != 0 && !at_work(ContextId(holder)) {
-                let _ = lock.compare_exchange(holder, 0, SeqCst, Relaxed);
+                let _ = lock.compare_exchange(seen, pack(turn, 0), SeqCst, Relaxed);
             }
         }
     }
 }
 
 /// Makes a read, modify and write of remote memory atomic among the operations of one device.
-pub struct WordLock<'a>(&'a AtomicU32);
+///
+/// Beside its holder it counts its turns, so that a holder who left and came back is not taken for a stale one.
+pub struct WordLock<'a>(&'a AtomicU64);
 
 impl WordLock<'_> {
     pub fn try_lock(&self, holder: ContextId) -> bool {
-        self.0.load(Relaxed) == 0 && self.0.compare_exchange(0, holder.0, Acquire, Relaxed).is_ok()
+        let seen = self.0.load(Relaxed);
+        let (turn, other) = unpack(seen);
+        other == 0 && self.0.compare_exchange(seen, pack(turn.wrapping_add(1), holder.0), SeqCst, Relaxed).is_ok()
     }
 
     pub fn unlock(&self) {
-        self.0.store(0, Release);
+        self.0.store(pack(unpack(self.0.load(Relaxed)).0, 0), Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_its_holder_takes_again_is_not_freed_as_stale() {
+        let (board, _file) = Board::create(BoardSpec { ports: 1, devices: 1 }).unwrap();
+        let lock = board.word_lock(0, 0).unwrap();
+        assert!(lock.try_lock(ContextId(3)));
+        board.free_stale_locks(0, |holder| {
+            lock.unlock();
+            !lock.try_lock(holder)
+        });
+        assert!(!lock.try_lock(ContextId(4)));
     }
 }

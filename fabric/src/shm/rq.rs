@@ -214,13 +214,19 @@ impl ReceiveQueue {
         self.words(claim)[0].compare_exchange(posted, claimed, SeqCst, Relaxed).is_ok()
     }
 
+    /// Prepares for posting a slot again, which its claimer wrote last.
+    #[inline]
+    pub fn prefetch_slot(&self, claim: Claim) {
+        prefetch_for_write(&self.words(claim)[0]);
+    }
+
     /// Moves the head past `position`, if it is there.
     #[inline]
     pub fn pass(&self, position: u32) {
         let next = position.wrapping_add(1);
         let _ = self.control.head.0.compare_exchange(position, next, Release, Relaxed);
         if let Some(claim) = self.listed(next) {
-            prefetch_for_write(&self.words(claim)[0]);
+            self.prefetch_slot(claim);
         }
     }
 
