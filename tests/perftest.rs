@@ -1,0 +1,46 @@
+//! perftest's latency and bandwidth tests pass from node2 to node1, on each transport that they apply to.
+
+mod support;
+
+use support::{Fabric, Listening};
+
+const ITERATIONS: u64 = 50;
+
+/// An operation, the size of its messages, and its transports.
+const OPERATIONS: [(&str, u64, &[&str]); 4] = [
+    ("send", 1024, &["RC", "UC", "UD", "XRC"]),
+    ("write", 4096, &["RC", "UC", "XRC"]),
+    ("read", 4096, &["RC", "XRC"]),
+    ("atomic", 8, &["RC", "XRC"]),
+];
+
+fn passes(fixture: &str, measure: &str, options: &str, wanted: impl Fn(&str) -> bool) {
+    let fabric = Fabric::new(fixture);
+    for (operation, size, transports) in OPERATIONS {
+        let sized = if operation == "atomic" { String::new() } else { format!("-s {size}") };
+        let (from, to) = if matches!(operation, "read" | "atomic") { ("node1", "node2") } else { ("node2", "node1") };
+        for transport in transports.iter().filter(|transport| wanted(transport)) {
+            let command = format!("ib_{operation}_{measure} -F -c {transport} -n {ITERATIONS} {sized} {options}");
+            fabric
+                .pair(&command, Listening::Tcp(18515), &format!("{command} node1"))
+                .assert_success()
+                .assert_printed("#bytes")
+                .assert_bytes_crossed(from, to, size * ITERATIONS);
+        }
+    }
+}
+
+#[test]
+fn latency_tests_pass_on_infiniband() {
+    passes("ib-pair", "lat", "", |_| true);
+}
+
+#[test]
+fn bandwidth_tests_pass_on_infiniband() {
+    passes("ib-pair", "bw", "", |_| true);
+}
+
+#[test]
+fn bandwidth_tests_pass_on_roce() {
+    passes("roce-pair", "bw", "-x 3", |transport| matches!(transport, "RC" | "UD"));
+}
