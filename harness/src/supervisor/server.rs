@@ -11,6 +11,7 @@ use fabric::kernel::{Kernel, Peer};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, sockopt};
 use rustc_hash::FxHashMap;
 
@@ -19,8 +20,15 @@ const STOP: u64 = u64::MAX - 1;
 /// The messages that one file may have served before the others get their turn.
 const TURN: usize = 16;
 
+/// With fewer descriptors the supervisor could not even take in a request to refuse it.
+const FEWEST_DESCRIPTORS: u64 = 48;
+
 /// Binds the control socket.
 pub fn listen(directory: &Path) -> io::Result<OwnedFd> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    if limit < FEWEST_DESCRIPTORS {
+        return Err(io::Error::other(format!("{limit} descriptors are too few; raise `ulimit -n`")));
+    }
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
     wire::with_address(directory, SOCKET_NAME, |address| socket::bind(listener.as_raw_fd(), address))?;
