@@ -1,0 +1,59 @@
+//! Too few descriptors, or too little disk.
+
+use crate::run_case;
+use crate::support::Fabric;
+
+#[test]
+fn a_client_out_of_descriptors_is_told_so_and_can_still_send() {
+    run_case("chaos_descriptors", "*").assert_success().assert_printed("Too many open files");
+}
+
+#[test]
+fn a_supervisor_out_of_descriptors_says_so_and_serves_on() {
+    Fabric::new("ib-pair")
+        .client_with("chaos_descriptors", "cc", &["rig.c", "-libverbs"])
+        .outside("ulimit -n 100; fakeverbs run -- chaos_descriptors --only fill_the_supervisor")
+        .assert_success()
+        .assert_printed("the fabric's supervisor has used its 100 descriptors; raise `ulimit -n`");
+}
+
+/// Raises `limit` step by step until `ibv_devinfo` works. Until then each run must fail and name one of `causes`.
+fn fails_clearly_until_it_works(limits: &str, command: &str, causes: &str) {
+    let fabric = Fabric::new("ib-pair").file("attempt", command);
+    for isolation in ["mount", "preload"] {
+        let script = format!(
+            "for limit in {limits}; do
+                bash -e attempt $limit fakeverbs run --explain --isolation {isolation} -- ibv_devinfo >out 2>&1 && exit
+                echo $limit: $(cat out)
+                grep -qE '{causes}' out
+                fails grep -q panicked out
+            done
+            exit 1"
+        );
+        let outcome = fabric.outside(&script);
+        assert!(!outcome.assert_success().stdout.is_empty(), "even the lowest limit was enough");
+    }
+}
+
+#[test]
+fn a_fabric_with_too_few_descriptors_names_the_cause() {
+    fails_clearly_until_it_works(
+        "$(seq 5 3 80)",
+        r#"ulimit -n "$1"; shift; exec "$@""#,
+        "Too many open files|ulimit -n",
+    );
+}
+
+#[test]
+fn a_fabric_on_a_full_disk_names_the_cause_and_leaves_nothing() {
+    let on_small_disk = r#"mkdir -p small
+        exec unshare -Urm bash -ec '
+            mount -t tmpfs -o "$1" tmpfs small
+            shift
+            TMPDIR=$PWD/small "$@" || status=$?
+            if [ -n "$(ls -A small)" ]; then echo "panicked, or left files behind"; exit 1; fi
+            exit $status' bash "$@""#;
+    for limits in ["size={4k,64k,256k,1m,4m,64m}", "nr_inodes={1,2,4,16,64,256,64k}"] {
+        fails_clearly_until_it_works(limits, on_small_disk, "No space left on device");
+    }
+}

@@ -1,0 +1,93 @@
+/* Verbs when this process, or the supervisor, has few descriptors left. */
+#include "rig.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+static int open_descriptors(void) {
+    int count = 0;
+    for (int fd = 0; fd < 1024; fd++) count += fcntl(fd, F_GETFD) >= 0;
+    return count;
+}
+
+/* When a device file fails to open, libibverbs looks in /dev/char and leaves that errno. */
+static bool is_shortage(int error) { return error == EMFILE || error == ENOENT; }
+
+static void set_limit(rlim_t soft) {
+    struct rlimit limit;
+    OK(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = soft;
+    OK(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+static void transfer(struct side *from, struct side *to, unsigned seed) {
+    fill(from->buffer, 5000, seed);
+    post_recv(to, 0, 5000);
+    post(from, IBV_WR_SEND, 0, 5000);
+    COMPLETES(from->send_cq, IBV_WC_SUCCESS);
+    COMPLETES(to->recv_cq, IBV_WC_SUCCESS);
+    CHECK(is_filled(to->buffer, 5000, seed));
+}
+
+CASE(opening_a_device_at_the_limit_fails_and_leaks_nothing) {
+    struct ibv_device *device = *MADE(ibv_get_device_list(NULL));
+    OK(ibv_close_device(MADE(ibv_open_device(device))));
+    int used = open_descriptors(), spare = 0;
+    for (;; spare++) {
+        note("%d spare", spare);
+        set_limit(used + spare);
+        struct ibv_context *context = ibv_open_device(device);
+        if (context) break;
+        CHECK(is_shortage(errno));
+        CHECK_EQ(open_descriptors(), used);
+    }
+    CHECK(spare > 0);
+}
+
+CASE(sending_at_the_limit_needs_no_descriptor) {
+    for (int spare = 0; spare < 5; spare++) {
+        struct side a, b;
+        note("%d spare", spare);
+        set_limit(1024);
+        int before = open_descriptors();
+        pair(&a, &b, IBV_QPT_RC);
+        int taken[1024], count = 0;
+        while ((taken[count] = dup(0)) >= 0) count++;
+        REFUSED(ibv_alloc_pd(a.pd->context), EMFILE);
+        for (int i = 0; i < spare; i++) close(taken[--count]);
+        transfer(&a, &b, spare);
+        while (count) close(taken[--count]);
+        close_side(&a);
+        close_side(&b);
+        CHECK_EQ(open_descriptors(), before);
+    }
+}
+
+/* For a supervisor with a low limit. Each filler has the same limit, so it takes several to fill the supervisor. */
+ROLE(filler) {
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    struct ibv_context *context = devices && *devices ? ibv_open_device(*devices) : NULL;
+    int channels = 0;
+    while (context && channels < 16 && ibv_create_comp_channel(context)) channels++;
+    /* Discovery needs the supervisor too, and ends with an empty list. */
+    int error = channels == 16 ? 0 : devices && *devices ? errno : EMFILE;
+    tell(parent, &error, sizeof error);
+    readable_within(parent, DEADLINE_MS);
+}
+
+ROLE(fill_the_supervisor) {
+    struct side a, b;
+    pid_t pids[32];
+    int sockets[COUNT(pids)], refusals = 0, count = 0, error;
+    pair(&a, &b, IBV_QPT_RC);
+    for (; refusals < 3; count++) {
+        CHECK(count < COUNT(pids));
+        sockets[count] = spawn(NULL, "filler", &pids[count]);
+        hear(sockets[count], &error, sizeof error);
+        if (error) CHECK(is_shortage(error)), refusals++;
+    }
+    transfer(&a, &b, 1);
+    while (count--) close(sockets[count]), reap(pids[count]);
+    pair(&a, &b, IBV_QPT_RC);
+    transfer(&a, &b, 2);
+}
