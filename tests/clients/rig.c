@@ -333,7 +333,8 @@ struct ibv_async_event rig_raises(const char *file, int line, struct ibv_context
     struct ibv_async_event event;
     const char *wanted = ibv_event_type_str(type);
     if (!event_within(context, &event, DEADLINE_MS)) rig_fail(file, line, "no event; expected \"%s\"", wanted);
-    if (event.event_type != type) rig_fail(file, line, "\"%s\", not \"%s\"", ibv_event_type_str(event.event_type), wanted);
+    if (event.event_type != type)
+        rig_fail(file, line, "\"%s\", not \"%s\"", ibv_event_type_str(event.event_type), wanted);
     return event;
 }
 

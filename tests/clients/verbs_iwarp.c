@@ -61,7 +61,9 @@ CASE(modify_qp_alone_makes_no_connection) {
 CASE(there_are_no_atomics_and_no_immediate_data) {
     struct side a, b;
     connect_pair(&a, &b);
-    static const enum ibv_wr_opcode missing[] = {IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_ATOMIC_CMP_AND_SWP};
+    static const enum ibv_wr_opcode missing[] = {
+        IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_ATOMIC_CMP_AND_SWP,
+    };
     EACH(opcode, missing) {
         struct request r = request(&a, *opcode, 0, 8);
         CHECK_EQ(submit(&a, &r), EINVAL);

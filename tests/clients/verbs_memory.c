@@ -143,7 +143,8 @@ static uint32_t bind_window(struct side *side, struct ibv_mw *mw, struct ibv_mw_
 static struct ibv_mw *pair_with_window(struct side *a, struct side *b, enum ibv_mw_type type) {
     pair(a, b, IBV_QPT_RC);
     struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, type));
-    a->peer.rkey = bind_window(b, mw, (struct ibv_mw_bind_info){b->mr, b->self.buffer + PAGE, PAGE, IBV_ACCESS_REMOTE_WRITE});
+    struct ibv_mw_bind_info info = {b->mr, b->self.buffer + PAGE, PAGE, IBV_ACCESS_REMOTE_WRITE};
+    a->peer.rkey = bind_window(b, mw, info);
     CHECK_EQ(COMPLETES(b->send_cq, IBV_WC_SUCCESS).opcode, IBV_WC_BIND_MW);
     fill(a->buffer + PAGE, PAGE, 1);
     post(a, IBV_WR_RDMA_WRITE, PAGE, PAGE);
@@ -159,7 +160,7 @@ static void check_closed(struct side *a) {
 
 CASE(a_window_opens_its_own_range_and_rights_alone) {
     enum { BEFORE, AFTER, READING, AS_LKEY, DEALLOCATED };
-    for (enum ibv_mw_type type = IBV_MW_TYPE_1; type <= IBV_MW_TYPE_2; type++) for (int how = 0; how <= DEALLOCATED; how++) {
+    for (int type = IBV_MW_TYPE_1; type <= IBV_MW_TYPE_2; type++) for (int how = 0; how <= DEALLOCATED; how++) {
         note("type %d, way %d", type, how);
         struct side a, b;
         struct ibv_mw *mw = pair_with_window(&a, &b, type);
@@ -232,8 +233,8 @@ CASE(a_bad_bind_or_invalidation_fails_the_qp) {
         struct side a, b;
         struct ibv_mw *mw = pair_with_window(&a, &b, IBV_MW_TYPE_2);
         struct ibv_mw_bind_info info = {b.mr, b.self.buffer, BUFFER_SIZE + (how == OUTSIDE), IBV_ACCESS_REMOTE_WRITE};
-        if (how <= NOT_WRITABLE)
-            info.mr = MADE(ibv_reg_mr(b.pd, b.buffer, BUFFER_SIZE, how == NOT_BINDABLE ? FULL_ACCESS : IBV_ACCESS_MW_BIND));
+        if (how == NOT_BINDABLE) info.mr = MADE(ibv_reg_mr(b.pd, b.buffer, BUFFER_SIZE, FULL_ACCESS));
+        if (how == NOT_WRITABLE) info.mr = MADE(ibv_reg_mr(b.pd, b.buffer, BUFFER_SIZE, IBV_ACCESS_MW_BIND));
         if (how == A_REGIONS_KEY) invalidate(&b, IBV_WR_LOCAL_INV, b.mr->rkey);
         else bind_window(&b, how == STILL_BOUND ? mw : MADE(ibv_alloc_mw(b.pd, IBV_MW_TYPE_2)), info);
         COMPLETES(b.send_cq, IBV_WC_MW_BIND_ERR);
@@ -258,7 +259,10 @@ CASE(an_on_demand_region_follows_the_mappings) {
     struct side a, b;
     open_pair(&a, &b);
     uint8_t *page = map(PAGE, PROT_NONE);
-    struct ibv_mr *regions[] = {MADE(ibv_reg_mr(b.pd, page, PAGE, FULL_ACCESS | IBV_ACCESS_ON_DEMAND)), whole_address_space(&b)};
+    struct ibv_mr *regions[] = {
+        MADE(ibv_reg_mr(b.pd, page, PAGE, FULL_ACCESS | IBV_ACCESS_ON_DEMAND)),
+        whole_address_space(&b),
+    };
     fill(a.buffer, 100, 1);
     EACH(mr, regions) {
         CHECK(mmap(page, PAGE, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == page);

@@ -180,7 +180,8 @@ CASE(what_is_in_use_can_not_be_destroyed) {
     COMPLETES(b.recv_cq, IBV_WC_SUCCESS);
 
     struct ibv_pd *pd = a.init.pd = MADE(ibv_alloc_pd(a.context));
-#define HOLDS_PD(make, destroy) ({ __auto_type held_ = MADE(make); CHECK_EQ(ibv_dealloc_pd(pd), EBUSY); OK(destroy(held_)); })
+#define HOLDS_PD(make, destroy) \
+    ({ __auto_type held_ = MADE(make); CHECK_EQ(ibv_dealloc_pd(pd), EBUSY); OK(destroy(held_)); })
     HOLDS_PD(ibv_reg_mr(pd, a.buffer, 8, 0), ibv_dereg_mr);
     HOLDS_PD(ibv_alloc_mw(pd, IBV_MW_TYPE_2), ibv_dealloc_mw);
     HOLDS_PD(ibv_create_ah(pd, &a.attr.ah_attr), ibv_destroy_ah);
@@ -221,7 +222,8 @@ CASE(objects_of_two_contexts_do_not_mix) {
     open_side(&b, NULL);
     a.init.qp_type = IBV_QPT_RC;
     struct ibv_qp_init_attr_ex mixed[] = {a.init, a.init, a.init, a.init};
-    mixed[0].send_cq = b.send_cq, mixed[1].recv_cq = NULL, mixed[2].pd = b.pd, mixed[3].srq = MADE(make_srq(b.pd, 1, 1));
+    mixed[0].send_cq = b.send_cq, mixed[1].recv_cq = NULL, mixed[2].pd = b.pd;
+    mixed[3].srq = MADE(make_srq(b.pd, 1, 1));
     EACH(init, mixed) REFUSED(ibv_create_qp_ex(a.context, init), EINVAL);
 }
 
@@ -231,15 +233,16 @@ CASE(what_is_out_of_scope_is_unadvertised_and_unsupported) {
     open_side(&a, NULL);
     make_qp(&a, IBV_QPT_UD);
     OK(ibv_query_device_ex(a.context, NULL, &device));
-    CHECK(!(device.device_cap_flags_ex & (IBV_DEVICE_MANAGED_FLOW_STEERING | IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_SRQ_RESIZE)));
-    CHECK(!device.tm_caps.max_num_tags && !device.tso_caps.max_tso && !device.raw_packet_caps && !device.max_wq_type_rq);
-    CHECK(!device.cq_mod_caps.max_cq_count && !device.packet_pacing_caps.supported_qpts);
+    uint64_t missing = IBV_DEVICE_MANAGED_FLOW_STEERING | IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_SRQ_RESIZE;
+    CHECK(!(device.device_cap_flags_ex & missing));
+    CHECK(!device.tm_caps.max_num_tags && !device.tso_caps.max_tso && !device.raw_packet_caps);
+    CHECK(!device.max_wq_type_rq && !device.cq_mod_caps.max_cq_count && !device.packet_pacing_caps.supported_qpts);
 
     a.init.qp_type = IBV_QPT_RAW_PACKET;
     REFUSED(ibv_create_qp_ex(a.context, &a.init), EOPNOTSUPP);
     a.init.qp_type = IBV_QPT_DRIVER;
     REFUSED(ibv_create_qp_ex(a.context, &a.init), EOPNOTSUPP);
-    REFUSED(ibv_create_flow(a.qp, &(struct ibv_flow_attr){.size = sizeof(struct ibv_flow_attr), .port = 1}), EOPNOTSUPP);
+    REFUSED(ibv_create_flow(a.qp, &(struct ibv_flow_attr){.port = 1}), EOPNOTSUPP);
     /* NCCL takes any other errno here for support. */
     REFUSED(ibv_reg_dmabuf_mr(a.pd, 0, 0, 0, -1, 0), EOPNOTSUPP);
     REFUSED(ibv_create_wq(a.context, &(struct ibv_wq_init_attr){.max_wr = 1, .pd = a.pd, .cq = a.recv_cq}), EOPNOTSUPP);

@@ -153,7 +153,8 @@ CASE(atomics_from_several_processes_lose_no_update) {
 static struct ibv_xrcd *open_domain(struct side *side, const char *path, int flags) {
     int file = open(path, O_CREAT | O_RDONLY, 0600);
     CHECK(file >= 0);
-    return ibv_open_xrcd(side->context, &(struct ibv_xrcd_init_attr){IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file, flags});
+    struct ibv_xrcd_init_attr attr = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file, flags};
+    return ibv_open_xrcd(side->context, &attr);
 }
 
 /* Joins a domain with an SRQ that has one receive, and returns the SRQ's number. */
@@ -285,12 +286,12 @@ static void talk_silently(int socket) {
     int file = open("progress", O_CREAT | O_RDWR, 0600);
     OK(ftruncate(file, sizeof(int)));
     int *finished = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    /* The supervisor looks at a QP after each change, and has done so by the time that it serves a new file. */
+    open_device(NULL);
     meet(socket);
     post(&side, IBV_WR_SEND, 0, 8);
     COMPLETES(side.send_cq, IBV_WC_SUCCESS);
     COMPLETES(side.recv_cq, IBV_WC_SUCCESS);
-    /* The supervisor's answer comes after it has finished with this QP. */
-    CHECK_EQ(state_of(side.qp), IBV_QPS_RTS);
     meet(socket);
     alarm(DEADLINE_MS / 1000);
 

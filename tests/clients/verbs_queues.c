@@ -141,8 +141,11 @@ CASE(destroying_a_qp_purges_its_completions_alone) {
 CASE(sqd_finishes_what_has_begun_and_holds_the_rest) {
     struct side a, b;
     pair(&a, &b, IBV_QPT_RC);
+    /* Once the first has completed, the second has begun. */
     post(&a, IBV_WR_SEND, 0, 8);
-    NO_COMPLETION(a.send_cq, 5);
+    post(&a, IBV_WR_SEND, 0, 8);
+    post_recv(&b, 0, 8);
+    COMPLETES(a.send_cq, IBV_WC_SUCCESS);
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1};
     OK(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
     OK(submit_write(&a, IBV_SEND_SIGNALED));
@@ -154,7 +157,7 @@ CASE(sqd_finishes_what_has_begun_and_holds_the_rest) {
     NO_COMPLETION(a.send_cq, 5);
     attr.qp_state = IBV_QPS_RTS;
     OK(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE));
-    CHECK_EQ(COMPLETES(a.send_cq, IBV_WC_SUCCESS).wr_id, 2);
+    CHECK_EQ(COMPLETES(a.send_cq, IBV_WC_SUCCESS).wr_id, 3);
 }
 
 /* A pair whose b receives on a queue of 3 entries. */
@@ -294,7 +297,8 @@ static uint64_t device_clock(struct ibv_context *context) {
 CASE(an_extended_cq_has_the_time_of_arrival) {
     struct side a, b;
     open_pair(&a, &b);
-    struct ibv_cq_init_attr_ex attr = {.cqe = 8, .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP};
+    struct ibv_cq_init_attr_ex attr = {.cqe = 8, .wc_flags = IBV_WC_STANDARD_FLAGS};
+    attr.wc_flags |= IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
     struct ibv_cq_ex *cq = MADE(ibv_create_cq_ex(b.context, &attr));
     b.init.recv_cq = ibv_cq_ex_to_cq(cq);
     aim_pair(&a, &b, IBV_QPT_RC);

@@ -235,7 +235,8 @@ CASE(a_multicast_reaches_each_attached_qp_once) {
         struct side *side = &sides[i];
         open_side(side, devices[i]);
         make_qp(side, IBV_QPT_UD);
-        struct address group = {.gid = group_gid(side, i == IN_ANOTHER_GROUP ? 2 : 1), .lid = group_lid, .qpn = 0xffffff};
+        struct address group = {.lid = group_lid, .qpn = 0xffffff};
+        group.gid = group_gid(side, i == IN_ANOTHER_GROUP ? 2 : 1);
         aim(side, &group);
         side->attr.ah_attr.is_global = 1;
         move_to(side, IBV_QPS_RTS);
@@ -251,7 +252,8 @@ CASE(a_multicast_reaches_each_attached_qp_once) {
         note("member %d", i);
         if (i < DETACHED) {
             struct ibv_wc wc = COMPLETES(sides[i].recv_cq, IBV_WC_SUCCESS);
-            CHECK(wc.wc_flags & IBV_WC_GRH && wc.src_qp == sender->self.qpn && is_filled(sides[i].buffer + GRH, 100, 1));
+            CHECK(wc.wc_flags & IBV_WC_GRH && wc.src_qp == sender->self.qpn);
+            CHECK(is_filled(sides[i].buffer + GRH, 100, 1));
         }
         NO_COMPLETION(sides[i].recv_cq, 0);
     }
