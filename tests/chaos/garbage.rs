@@ -157,7 +157,7 @@ impl Client<'_> {
     /// Changes about one value in four. A result that is no request is dropped.
     fn distort(&mut self, value: &mut Value) {
         let edge = (1u64 << self.random.choice([0, 7, 8, 16, 24, 31, 32, 63]).unwrap()) - self.random.u64(..2);
-        let wild = self.random.choice([edge, edge, u64::MAX, self.objects.len() as u64]).unwrap();
+        let wild = self.random.choice([edge, edge, u32::MAX.into(), u64::MAX, self.objects.len() as u64]).unwrap();
         match value {
             Value::Array(items) => items.iter_mut().for_each(|item| self.distort(item)),
             Value::Object(fields) => fields.values_mut().for_each(|field| self.distort(field)),

@@ -65,7 +65,8 @@ static void use_blindly(struct side *side, unsigned *seed) {
         IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD,
     };
     enum ibv_wr_opcode opcode = opcodes[rand_r(seed) % COUNT(opcodes)];
-    struct request made = request(side, opcode, 0, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || rand_r(seed) % 2 ? 8 : 5000);
+    bool small = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || rand_r(seed) % 2;
+    struct request made = request(side, opcode, 0, small ? 8 : 5000);
     struct ibv_wc wcs[4];
     submit_recv(side, span(side, 0, 5000));
     submit(side, &made);

@@ -98,7 +98,10 @@ static enum ibv_wc_status add(struct lane *lane) {
     return status;
 }
 
-static uint32_t random_length(unsigned *seed, uint32_t most) { return 1 + rand_r(seed) % (rand_r(seed) % 2 ? 24 : most); }
+static uint32_t random_length(unsigned *seed, uint32_t most) {
+    if (rand_r(seed) % 2) most = 24;
+    return 1 + rand_r(seed) % most;
+}
 
 enum ibv_wc_status exercise(struct lane *lane) {
     unsigned *seed = &lane->orders.seed, kind = rand_r(seed) % 4;

@@ -6,7 +6,7 @@
 #include "rig.h"
 
 enum { SIZE = 8 << 20 };
-/* Free in every process, and in the range that AddressSanitizer leaves to the program. */
+/* Far from the program, its heap and its libraries, so free in every process. */
 #define PLACE ((uint8_t *)0x500000000000)
 
 static void map_place(void) {
@@ -93,4 +93,6 @@ ROLE(execs) { exec_under_writes(false); }
 ROLE(forks_and_execs) { exec_under_writes(true); }
 
 CASE(exec_ends_all_writes) { write_each_length("execs", IBV_WC_RETRY_EXC_ERR); }
-CASE(exec_ends_all_writes_while_a_child_keeps_the_device_open) { write_each_length("forks_and_execs", IBV_WC_RETRY_EXC_ERR); }
+CASE(exec_ends_all_writes_while_a_child_keeps_the_device_open) {
+    write_each_length("forks_and_execs", IBV_WC_RETRY_EXC_ERR);
+}
