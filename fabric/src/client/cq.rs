@@ -11,7 +11,7 @@ use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
 use crate::address::Key;
 use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
-use crate::shm::{Arming, CompletionRing, Entry, Memory, Tag};
+use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Tag};
 use crate::verbs::{Completion, Verb};
 use crate::{VerbError, expect_reply, require};
 
@@ -28,6 +28,8 @@ struct Consumer {
     /// Entries taken from the ring and not polled yet, and whether their payloads are scattered.
     held: VecDeque<(Entry, bool)>,
     members: FxHashMap<Tag, Member>,
+    /// The likely next completion. Polling it along with the ring makes the two cache misses overlap.
+    expected: Hint,
 }
 
 impl Consumer {
@@ -73,7 +75,7 @@ impl Consumer {
             let Some(member) = self.members.get(&entry.tag()) else { continue };
             let completion = match member {
                 Member::Send(requester) => requester.retire(entry),
-                Member::Receive(receiver) => receiver.retire(entry, settled),
+                Member::Receive(receiver) => receiver.retire(entry, settled, &mut self.expected),
             };
             if let Some(completion) = completion {
                 each(count, &completion);
@@ -90,7 +92,7 @@ impl Consumer {
         let member = self.members.get(&tag);
         self.held.retain(|&(entry, _)| {
             if let (true, Some(Member::Receive(receiver))) = (entry.tag() == tag, member) {
-                receiver.retire(entry, true);
+                receiver.retire(entry, true, &mut self.expected);
             }
             entry.tag() != tag
         });
@@ -112,7 +114,13 @@ impl CompletionQueue {
             context.destroy(Kind::Cq, spec.handle)?;
             return Err(unmappable());
         };
-        let consumer = Mutex::new(Consumer { ring, read: 0, held: VecDeque::new(), members: FxHashMap::default() });
+        let consumer = Mutex::new(Consumer {
+            ring,
+            read: 0,
+            held: VecDeque::new(),
+            members: FxHashMap::default(),
+            expected: Hint::NONE,
+        });
         let cq = Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer });
         lock(&context.cqs).insert(spec.handle, Arc::downgrade(&cq));
         Ok(cq)
@@ -127,6 +135,7 @@ impl CompletionQueue {
     #[inline]
     pub fn poll(&self, limit: usize, each: impl FnMut(usize, &Completion)) -> Result<usize, VerbError> {
         let mut consumer = lock(&self.consumer);
+        consumer.expected.follow();
         if consumer.is_empty() {
             drop(consumer);
             let Some(pauses) = idle::tick() else { return Ok(0) };

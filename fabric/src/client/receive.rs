@@ -7,7 +7,7 @@ use super::cq::Member;
 use super::{CompletionQueue, Context, OwnedTag, lock, unmappable};
 use crate::address::Key;
 use crate::control::{Call, Doorbell, Handle, Kind, NewSrq, Reply};
-use crate::shm::{Claim, Entry, Gate, Memory, Outcome, ReceiveQueue, RqSpec, Span};
+use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span};
 use crate::verbs::{Completion, QpState, Sge, Verb};
 use crate::{VerbError, expect_reply, require, verb_error};
 
@@ -26,6 +26,9 @@ struct Slots {
     records: Vec<Record>,
     /// Last in, first out, so that a deep queue that is little used touches few pages.
     free: Vec<u32>,
+    /// The slot that was polled last. It is free after the next.
+    resting: Option<u32>,
+    outstanding: u32,
 }
 
 /// A receive queue.
@@ -73,9 +76,9 @@ impl Receiver {
         true
     }
 
-    /// Takes an entry's completion and frees its slot.
+    /// Takes an entry's completion and frees its slot. `next` learns where the queue's next one will be.
     #[inline]
-    pub fn retire(&self, entry: Entry, settled: bool) -> Option<Completion> {
+    pub fn retire(&self, entry: Entry, settled: bool, next: &mut Hint) -> Option<Completion> {
         let mut slots = lock(&self.slots);
         let (claim, record) = Self::find(&slots, entry)?;
         self.queue.prefetch_slot(claim);
@@ -90,7 +93,10 @@ impl Receiver {
             };
         }
         slots.records[claim.slot as usize].posted = false;
-        slots.free.push(claim.slot);
+        let rested = slots.resting.replace(claim.slot);
+        slots.free.extend(rested);
+        slots.outstanding -= 1;
+        *next = self.queue.next_outcome(claim);
         Some(Completion { wr_id: record.wr_id, ..completion })
     }
 
@@ -135,17 +141,17 @@ impl ReceiveBatch<'_> {
         );
         let first_buffer = list.first().copied().unwrap_or_default();
         let record = Record { position: slots.tail, posted: true, wr_id, first_buffer };
-        let slot = match slots.free.pop() {
-            Some(slot) => {
-                slots.records[slot as usize] = record;
-                slot
-            }
-            None if slots.records.len() < capacity as usize => {
-                slots.records.push(record);
-                slots.records.len() as u32 - 1
-            }
-            None => return Err(verb_error!(ENOMEM, "the receive queue is full: {capacity} are posted and not polled")),
-        };
+        require!(
+            slots.outstanding < capacity,
+            ENOMEM,
+            "the receive queue is full: {capacity} are posted and not polled"
+        );
+        slots.outstanding += 1;
+        let slot = slots.free.pop().unwrap_or(slots.records.len() as u32);
+        match slots.records.get_mut(slot as usize) {
+            Some(used) => *used = record,
+            None => slots.records.push(record),
+        }
         queue.post(Claim { position: slots.tail, slot }, wr_id, list);
         slots.tail = slots.tail.wrapping_add(1);
         Ok(())

@@ -37,7 +37,6 @@ impl Engine {
         let prefix = grh.as_ref().map_or(&[][..], |grh| grh);
         let (skip, needed) = ((reserved - prefix.len()) as u64, reserved as u64 + length);
 
-        route.inbox.cq.prefetch();
         let (claim, opened) =
             self.take_receive(route, hazard, |engine, claim| engine.open_receive(route, claim, skip, needed))?;
         let mut small = [0; SCATTER_MAX];
@@ -199,6 +198,8 @@ impl Engine {
         if queue.spec.shared && queue.reached_limit(claim) {
             self.doorbells.push(Doorbell::SrqLimit(inbox.spec.owner));
         }
+        // Any earlier, and the polling receiver would take the line back before it is written.
+        inbox.cq.prefetch();
         queue.finish(claim, &completion, riding.0, riding.1);
         self.publish(&inbox.cq, Entry::new(inbox.spec.tag, claim.slot, claim.position), solicited);
         queue.pass(claim.position);

@@ -149,6 +149,29 @@ pub fn prefetch_for_write<T>(target: &T) {
     let _ = target;
 }
 
+/// A cache line that is likely to be read soon. It may have been unmapped since.
+#[derive(Clone, Copy)]
+pub struct Hint(usize);
+
+impl Hint {
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn of<T>(target: &T) -> Self {
+        Self(std::ptr::from_ref(target).addr())
+    }
+
+    /// Starts to fetch the line.
+    #[inline]
+    pub fn follow(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 != 0 {
+            // SAFETY: a prefetch never faults, and has no effect on the program's state.
+            unsafe { std::arch::asm!("prefetcht0 [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags)) };
+        }
+    }
+}
+
 /// Stores `bytes` in `words`, as far as they fit.
 #[inline]
 pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {

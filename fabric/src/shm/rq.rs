@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::mapping::{Ref, Shared, Slice, load_bytes, pack, prefetch_for_write, store_bytes, unpack};
+use super::mapping::{Hint, Ref, Shared, Slice, load_bytes, pack, prefetch_for_write, store_bytes, unpack};
 use super::{Arena, ContextId};
 use crate::address::{Lid, Qpn};
 use crate::verbs::{Completion, Sge, WcFlags, WcOpcode, WcStatus};
@@ -63,6 +63,12 @@ pub struct RqSpec {
 }
 
 impl RqSpec {
+    /// One more than can be posted, so that a slot can rest while its cache line comes back from its claimer.
+    #[inline]
+    pub fn slots(self) -> u32 {
+        self.capacity + 1
+    }
+
     fn ring_length(self) -> usize {
         (self.capacity as usize).next_power_of_two()
     }
@@ -75,8 +81,8 @@ impl RqSpec {
     fn layout(self) -> [u64; 4] {
         let ring = size_of::<Control>();
         let slots = (ring + self.ring_length() * 8).next_multiple_of(128);
-        let reports = (slots + self.capacity as usize * self.stride() * 8).next_multiple_of(128);
-        [ring, slots, reports, reports + self.capacity as usize * size_of::<Report>()].map(|offset| offset as u64)
+        let reports = (slots + self.slots() as usize * self.stride() * 8).next_multiple_of(128);
+        [ring, slots, reports, reports + self.slots() as usize * size_of::<Report>()].map(|offset| offset as u64)
     }
 
     /// The bytes that the queue takes.
@@ -129,8 +135,8 @@ impl ReceiveQueue {
             stride: spec.stride(),
             control: arena.one(spec.offset)?,
             ring: arena.slice(ring, spec.ring_length())?,
-            slots: arena.slice(slots, spec.capacity as usize * spec.stride())?,
-            reports: arena.slice(reports, spec.capacity as usize)?,
+            slots: arena.slice(slots, spec.slots() as usize * spec.stride())?,
+            reports: arena.slice(reports, spec.slots() as usize)?,
         })
     }
 
@@ -149,7 +155,7 @@ impl ReceiveQueue {
     #[inline]
     fn listed(&self, position: u32) -> Option<Claim> {
         let (mark, slot) = unpack(self.cell(position).load(SeqCst));
-        (mark == position.wrapping_add(1) && slot < self.spec.capacity).then_some(Claim { position, slot })
+        (mark == position.wrapping_add(1) && slot < self.spec.slots()).then_some(Claim { position, slot })
     }
 
     /// Posts a receive. Owner only.
@@ -220,6 +226,13 @@ impl ReceiveQueue {
         prefetch_for_write(&self.words(claim)[0]);
     }
 
+    /// Where the outcome of the receive after `claim` will be, if that is posted.
+    #[inline]
+    pub fn next_outcome(&self, claim: Claim) -> Hint {
+        self.listed(claim.position.wrapping_add(1))
+            .map_or(Hint::NONE, |next| Hint::of(&self.reports[next.slot as usize]))
+    }
+
     /// Moves the head past `position`, if it is there.
     #[inline]
     pub fn pass(&self, position: u32) {
@@ -257,7 +270,7 @@ impl ReceiveQueue {
 
     /// Whether `claimer` holds, or last held, this receive.
     pub fn is_claimed_by(&self, claim: Claim, claimer: ContextId) -> bool {
-        claim.slot < self.spec.capacity && self.words(claim)[0].load(SeqCst) == pack(claim.position, claimer.0)
+        claim.slot < self.spec.slots() && self.words(claim)[0].load(SeqCst) == pack(claim.position, claimer.0)
     }
 
     /// How a receive ended, once it has.
