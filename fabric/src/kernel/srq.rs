@@ -56,7 +56,7 @@ impl XrcDomains {
 
 /// A ConnectX rounds a queue up to a power of two.
 pub fn queue_depth(asked: u32, most: u32) -> u32 {
-    if asked == 0 { 0 } else { asked.next_power_of_two().min(most) }
+    if asked == 0 { 0 } else { asked.checked_next_power_of_two().unwrap_or(most).min(most) }
 }
 
 /// What a ConnectX locks for a receive queue.

@@ -2,10 +2,10 @@
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use fabric::VerbError;
-use fabric::client::{CompletionQueue, Context};
+use fabric::client::{CompletionQueue, Context, lock};
 use fabric::control::{Handle, Kind, NewCq};
 use fabric::shm::Arming;
 use fabric::verbs::{Completion, Verb, WcStatus};
@@ -57,7 +57,12 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     unsafe {
         let (handle, queue) = (Handle((*cq).handle), &object::state(cq).queue);
         call::status((*cq).context, Verb::ResizeCq, Some(handle), |_| {
-            queue.resize(handle, cqe as u32).map(|()| (*cq).cqe = queue.entries() as c_int)
+            // Of two threads that resize one queue, the later must also be the later to write its size.
+            static RESIZING: Mutex<()> = Mutex::new(());
+            queue.resize(handle, cqe as u32)?;
+            let _turn = lock(&RESIZING);
+            (*cq).cqe = queue.entries() as c_int;
+            Ok(())
         })
     }
 }
