@@ -188,10 +188,11 @@ CASE(a_resized_cq_keeps_its_completions_and_its_arming) {
     pair_with_small_cq(&a, &b);
     fill(a.buffer, 8, 1);
     for (int i = 0; i < 3; i++) deliver(&a, &b, 0);
-    OK(ibv_req_notify_cq(b.recv_cq, 0));
+    OK(ibv_req_notify_cq(b.recv_cq, 1));
     OK(ibv_resize_cq(b.recv_cq, 40));
+    CHECK(!readable_within(b.channel->fd, 0));
     CHECK(b.recv_cq->cqe >= 40);
-    for (int i = 3; i < 40; i++) deliver(&a, &b, 0);
+    for (int i = 3; i < 40; i++) deliver(&a, &b, IBV_SEND_SOLICITED);
     CHECK(readable_within(b.channel->fd, DEADLINE_MS));
     CHECK_EQ(ibv_resize_cq(b.recv_cq, 3), EINVAL);
     for (int id = 1; id <= 38; id++) CHECK_EQ(COMPLETES(b.recv_cq, IBV_WC_SUCCESS).wr_id, id);
@@ -227,6 +228,16 @@ CASE(arming_gives_one_event_for_the_next_completion) {
     CHECK(ibv_get_cq_event(b.channel, &(struct ibv_cq *){NULL}, &(void *){NULL}) == -1 && errno == EAGAIN);
     OK(fcntl(b.context->async_fd, F_SETFL, O_NONBLOCK));
     CHECK(ibv_get_async_event(b.context, &(struct ibv_async_event){}) == -1 && errno == EAGAIN);
+}
+
+CASE(arming_reports_a_completion_that_is_not_polled_yet) {
+    struct side a, b;
+    pair(&a, &b, IBV_QPT_RC);
+    deliver(&a, &b, 0);
+    OK(ibv_req_notify_cq(b.recv_cq, 0));
+    take_event(&b);
+    deliver(&a, &b, 0);
+    CHECK(!readable_within(b.channel->fd, 5));
 }
 
 CASE(solicited_arming_waits_for_a_solicited_message_or_an_error) {

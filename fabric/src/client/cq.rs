@@ -11,7 +11,7 @@ use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
 use crate::address::Key;
 use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
-use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Tag};
+use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Pushed, Tag};
 use crate::verbs::{Completion, Verb};
 use crate::{VerbError, expect_reply, require};
 
@@ -168,10 +168,15 @@ impl CompletionQueue {
         count
     }
 
-    /// Asks for an event at the next completion.
+    /// Asks for an event at the next completion. To a ConnectX that is the first one not polled yet, even if it has
+    /// arrived already: UCX polls, arms and then sleeps.
     pub fn arm(&self, arming: Arming) -> Result<(), VerbError> {
         self.context.announce(Verb::ReqNotifyCq, self.handle)?;
-        lock(&self.consumer).ring.arm(arming);
+        let consumer = lock(&self.consumer);
+        consumer.ring.arm(arming);
+        if !consumer.is_empty() && consumer.ring.disarm(false) {
+            return self.context.ring(Doorbell::Pushed(self.handle, Pushed::Notify));
+        }
         Ok(())
     }
 
