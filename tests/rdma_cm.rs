@@ -167,6 +167,8 @@ channel_tests! {
     a_channel_is_readable_exactly_while_events_wait: "readiness",
     migration_takes_readiness_along: "migration",
     each_waiting_thread_gets_one_event: "threads",
+    a_thread_that_polled_gets_the_event_of_an_id_that_is_being_destroyed: "polling_thread",
+    a_stalled_event_thread_does_not_hold_up_destruction: "stalled_thread",
     a_waiting_thread_can_be_cancelled: "cancellation",
     a_signal_interrupts_the_wait_unless_it_restarts: "signals",
     a_channel_lives_as_long_as_any_copy_of_it: "inheritance",

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -104,6 +105,53 @@ static void threads(void)
 		}
 		EXPECT(!readable(channel));
 	}
+}
+
+static void *poll_then_take(void *stop)
+{
+	struct pollfd files[] = { { .fd = *(int *)stop, .events = POLLIN }, { .fd = channel->fd, .events = POLLIN } };
+
+	while (poll(files, 2, -1) > 0 && !files[0].revents)
+		take_one(NULL);
+	return NULL;
+}
+
+/* As in rping: if the event that the thread has seen goes with its id, the thread never ends. */
+static void polling_thread(void)
+{
+	for (int round = 0; round < 200; round++) {
+		int stop = eventfd(0, 0);
+		pthread_t thread;
+
+		struct rdma_cm_id *first = resolving(channel);
+		EXPECT(!pthread_create(&thread, NULL, poll_then_take, &stop));
+		while (readable(channel))
+			usleep(100);
+		EXPECT(!rdma_destroy_id(first) && !rdma_destroy_id(resolving(channel)));
+		EXPECT(!eventfd_write(stop, 1) && !pthread_join(thread, NULL) && !close(stop));
+	}
+}
+
+static void *take_one_and_stall(void *barrier)
+{
+	take_one(NULL);
+	pthread_barrier_wait(barrier);
+	pthread_barrier_wait(barrier);
+	return NULL;
+}
+
+static void stalled_thread(void)
+{
+	pthread_barrier_t barrier;
+	pthread_t thread;
+
+	EXPECT(!pthread_barrier_init(&barrier, NULL, 2) && !pthread_create(&thread, NULL, take_one_and_stall, &barrier));
+	resolving(channel);
+	pthread_barrier_wait(&barrier);
+	for (int i = 0; i < 1000; i++)
+		EXPECT(!rdma_destroy_id(resolving(channel)) && !readable(channel));
+	pthread_barrier_wait(&barrier);
+	EXPECT(!pthread_join(thread, NULL));
 }
 
 static void cancellation(void)
@@ -249,7 +297,8 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} cases[] = { CASE(readiness), CASE(migration), CASE(threads), CASE(cancellation), CASE(signals),
-		      CASE(inheritance), CASE(own_path), CASE(old_commands), CASE(bad_commands), CASE(orphan) };
+		      CASE(inheritance), CASE(own_path), CASE(old_commands), CASE(bad_commands), CASE(orphan),
+		      CASE(polling_thread), CASE(stalled_thread) };
 
 	EXPECT(argc == 2 && (channel = rdma_create_event_channel()));
 	for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

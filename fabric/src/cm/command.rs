@@ -34,6 +34,8 @@ pub enum Command {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Action {
     Destroy,
+    /// The same, unless events of the id wait to be fetched.
+    DestroyIfDrained,
     Bind {
         address: Endpoint,
         privileged: bool,
@@ -92,7 +94,7 @@ impl Command {
             Self::GetEvent => "rdma_get_cm_event",
             Self::Migrate { .. } => "rdma_migrate_id",
             Self::Leave { .. } => "rdma_leave_multicast",
-            Self::On(_, Action::Destroy) => "rdma_destroy_id",
+            Self::On(_, Action::Destroy | Action::DestroyIfDrained) => "rdma_destroy_id",
             Self::On(_, Action::Bind { .. }) => "rdma_bind_addr",
             Self::On(_, Action::ResolveAddress { .. }) => "rdma_resolve_addr",
             Self::On(_, Action::ResolveRoute { .. }) => "rdma_resolve_route",
@@ -173,6 +175,8 @@ pub enum Response {
         events_reported: u32,
         take_byte: bool,
     },
+    /// The id has events left, and stays.
+    Undrained,
     Route(Route),
     QpAttributes(QpAttributes),
 }

@@ -77,7 +77,7 @@ impl ConnectionManager {
             Command::Leave { membership } => self.leave(node, file, membership),
             Command::On(handle, action) => {
                 let key = self.find(file, handle)?;
-                if !matches!(action, Action::Destroy) {
+                if !matches!(action, Action::Destroy | Action::DestroyIfDrained) {
                     self.check_device(key)?;
                 }
                 self.act(key, action, host)
@@ -87,7 +87,8 @@ impl ConnectionManager {
 
     fn act(&mut self, key: Key, action: Action, host: &mut dyn Host) -> Result<Response, VerbError> {
         match action {
-            Action::Destroy => return Ok(self.release(key, host)),
+            Action::DestroyIfDrained if !self.ids[key].queued.is_empty() => return Ok(Response::Undrained),
+            Action::Destroy | Action::DestroyIfDrained => return Ok(self.release(key, host)),
             Action::Query => return Ok(Response::Route(self.route(key, host))),
             Action::QpAttributes { state } => return self.qp_attributes(key, state, host).map(Response::QpAttributes),
             Action::Join { uid, group } => return self.join(key, uid, group, host).map(Response::Created),

@@ -24,7 +24,9 @@ impl Kernel {
     pub(super) fn cm_command(&mut self, file: FileId, node: NodeId, command: Command) -> Result<Response, VerbError> {
         let (name, id) = (command.name(), command.id());
         let result = self.with_cm(|cm, host| cm.command(file, command, host));
-        self.record_cm_command(file, node, name, id, result.as_ref().err());
+        if !matches!(result, Ok(Response::Undrained)) {
+            self.record_cm_command(file, node, name, id, result.as_ref().err());
+        }
         result
     }
 

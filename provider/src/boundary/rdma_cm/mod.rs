@@ -1,6 +1,7 @@
 //! Commands written to `/dev/infiniband/rdma_cm`: from the kernel's ABI to the connection manager and back.
 
 mod answer;
+mod event_thread;
 mod path;
 mod request;
 mod sockaddr;
@@ -52,7 +53,7 @@ fn field(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
     &rest[..length.min(rest.len())]
 }
 
-/// Serves one `write`. It never waits: a GET_EVENT with no event to get fails with EAGAIN, and nothing else does.
+/// Serves one `write`. A GET_EVENT with no event to get fails with EAGAIN instead of waiting, and nothing else does.
 ///
 /// # Safety
 /// The pointers in `bytes` are the caller's promise, as they are to the kernel.
@@ -67,15 +68,7 @@ pub unsafe fn write(file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, VerbErr
         let peeked = recv(file.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
         require!(peeked != Err(Errno::EAGAIN), EAGAIN, "no event waits");
     }
-    let is_destroy = matches!(request.command, Command::On(_, Action::Destroy) | Command::Leave { .. });
-    let response = match control::call(file, &Request::Cm(request.command)) {
-        Ok(reply) => expect_reply!(reply, Reply::Cm)?,
-        // The ids died with the supervisor. Saying so lets the program free its own side of them.
-        Err(error) if is_destroy && error.errno == libc::EIO => {
-            Response::Released { events_reported: 0, take_byte: false }
-        }
-        Err(error) => return Err(error),
-    };
+    let response = ask(file, request.command)?;
     match response {
         Response::Event(None) => return Err(verb_error!(EAGAIN, "another thread took the event")),
         Response::Event(Some(_)) | Response::Released { take_byte: true, .. } => {
@@ -83,11 +76,31 @@ pub unsafe fn write(file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, VerbErr
         }
         _ => {}
     }
+    if matches!(response, Response::Event(_)) {
+        event_thread::note_fetch(file);
+    }
     if let Some(buffer) = request.buffer {
         // SAFETY: the caller promised room for `header.out` bytes there.
         unsafe { buffer.fill(&response) };
     }
     Ok(bytes.len())
+}
+
+fn ask(file: BorrowedFd<'_>, command: Command) -> Result<Response, VerbError> {
+    if let Command::On(id, Action::Destroy) = command
+        && let Some(response) = event_thread::destroy_when_drained(file, id)
+    {
+        return Ok(response);
+    }
+    let is_destroy = matches!(command, Command::On(_, Action::Destroy) | Command::Leave { .. });
+    match control::call(file, &Request::Cm(command)) {
+        Ok(reply) => expect_reply!(reply, Reply::Cm),
+        // The ids died with the supervisor. Saying so lets the program free its own side of them.
+        Err(error) if is_destroy && error.errno == libc::EIO => {
+            Ok(Response::Released { events_reported: 0, take_byte: false })
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// The supervisor's name for another event channel of this process.
