@@ -14,7 +14,7 @@ use harness::nodes::{Site, daemon};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{SigHandler, Signal, killpg, signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
@@ -122,6 +122,13 @@ impl Sandbox {
         if geteuid().is_root() {
             command.uid(self.user.0).gid(self.user.1);
         }
+        // A test run in the background, or under nohup, ignores these, and a shell can't undo that.
+        let heeded = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP];
+        // SAFETY: `signal` is async-signal-safe, and the default action runs no code.
+        unsafe {
+            command
+                .pre_exec(move || Ok(heeded.into_iter().try_for_each(|it| signal(it, SigHandler::SigDfl).map(drop))?))
+        };
         if confinement != Confinement::None {
             let maps = [self.user.0, self.user.1].map(|id| format!("{id} {id} 1"));
             // SAFETY: `confine` only makes system calls: it allocates nothing and takes no lock.
