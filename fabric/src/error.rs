@@ -22,6 +22,13 @@ impl VerbError {
         Self { errno, cause: cause.into(), from_kernel: false }
     }
 
+    /// Keeps the making of an error, and the values that it spills to the stack, out of its caller's code.
+    #[cold]
+    #[inline(never)]
+    pub fn build(make: impl FnOnce() -> Self) -> Self {
+        make()
+    }
+
     /// A failed system call, with what it was for.
     #[cold]
     pub fn system(purpose: &str, error: impl Into<std::io::Error>) -> Self {
@@ -44,7 +51,7 @@ macro_rules! require {
     ($condition:expr, $errno:ident, $($cause:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::verb_error!($errno, $($cause)+));
+            return Err($crate::VerbError::build(move || $crate::verb_error!($errno, $($cause)+)));
         }
     };
 }

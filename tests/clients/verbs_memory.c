@@ -78,6 +78,31 @@ CASE(nothing_is_written_to_a_buffer_after_its_deregistration) {
     CHECK(is_zero(b.buffer, 8));
 }
 
+CASE(a_key_that_small_sends_have_used_is_checked_again_for_each) {
+    enum change { DEREGISTERED, MOVED, OTHER_PD, OVERSTEPPED, CHANGES };
+    for (int sink = 0; sink < 2; sink++) for (enum change change = 0; change < CHANGES; change++) {
+        note("sink %d, change %d", sink, change);
+        struct side a, b, *side = sink ? &b : &a;
+        pair(&a, &b, IBV_QPT_RC);
+        struct ibv_mr *mr = MADE(ibv_reg_mr(side->pd, side->buffer, PAGE, IBV_ACCESS_LOCAL_WRITE));
+        struct ibv_sge sge = {(uintptr_t)side->buffer + PAGE - 8, 8, mr->lkey};
+        for (int round = 0; round < 4; round++) {
+            bool changed = round == 3;
+            if (changed && change == DEREGISTERED) OK(ibv_dereg_mr(mr));
+            if (changed && change == MOVED) OK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, mr->addr, 8, 0));
+            if (changed && change == OTHER_PD)
+                OK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_PD, MADE(ibv_alloc_pd(side->context)), NULL, 0, 0));
+            if (changed && change == OVERSTEPPED) sge.addr++;
+            OK(submit_recv(&b, sink ? sge : span(&b, 0, 8)));
+            struct request r = request(&a, IBV_WR_SEND, 0, 8);
+            if (!sink) r.sge = sge;
+            OK(submit(&a, &r));
+            COMPLETES(a.send_cq, !changed ? IBV_WC_SUCCESS : sink ? IBV_WC_REM_OP_ERR : IBV_WC_LOC_PROT_ERR);
+            if (!changed || sink) COMPLETES(b.recv_cq, changed ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS);
+        }
+    }
+}
+
 CASE(a_region_with_an_iova_goes_by_that_address_alone) {
     struct side a, b;
     pair(&a, &b, IBV_QPT_RC);

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Context, lock};
 use crate::control::{self, Handle, Reply, Request, wire};
-use crate::engine::{Route, RouteSpec, Side};
+use crate::engine::{Regions, Route, RouteSpec, Side};
 use crate::shm::{Arena, ContextId, Memory, MemorySpec};
 use crate::verbs::Destination;
 
@@ -27,6 +27,7 @@ impl Drop for Attachment {
 /// A route, and what keeps its peer attached.
 pub struct OpenRoute {
     pub route: Route,
+    pub regions: Regions,
     _attachment: Arc<Attachment>,
 }
 
@@ -43,7 +44,7 @@ impl Context {
         let _uncancellable = wire::Uncancellable::new();
         let attachment = self.attach(&spec)?;
         let route = Route::open(*spec, &self.side, Arc::clone(&attachment.0))?;
-        Some(Box::new(OpenRoute { route, _attachment: attachment }))
+        Some(Box::new(OpenRoute { route, regions: Regions::default(), _attachment: attachment }))
     }
 
     fn attach(&self, spec: &RouteSpec) -> Option<Arc<Attachment>> {

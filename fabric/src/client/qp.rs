@@ -116,7 +116,7 @@ impl QueuePair {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&self) -> Result<SendBatch<'_>, VerbError> {
         self.requester
             .as_ref()
@@ -124,7 +124,7 @@ impl QueuePair {
             .batch(&self.context)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self) -> Result<ReceiveBatch<'_>, VerbError> {
         let (Some(receiver), Some((_, gate))) = (&self.receiver, &self.gate) else {
             return Err(verb_error!(EINVAL, "the QP has no receive queue of its own; post to the SRQ"));

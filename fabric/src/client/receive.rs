@@ -77,7 +77,7 @@ impl Receiver {
     }
 
     /// Takes an entry's completion and frees its slot. `next` learns where the queue's next one will be.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&self, entry: Entry, settled: bool, next: &mut Hint) -> Option<Completion> {
         let mut slots = lock(&self.slots);
         let (claim, record) = Self::find(&slots, entry)?;
@@ -88,9 +88,7 @@ impl Receiver {
         };
         if !settled && length != 0 {
             // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
-            unsafe {
-                record.first_buffer.span().store(offset.into(), &self.queue.payload(claim, length)[..length.into()])
-            };
+            unsafe { self.queue.scatter(claim, length, record.first_buffer.span(), offset) };
         }
         slots.records[claim.slot as usize].posted = false;
         let rested = slots.resting.replace(claim.slot);
@@ -128,7 +126,7 @@ pub struct ReceiveBatch<'a> {
 }
 
 impl ReceiveBatch<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), VerbError> {
         let (queue, slots) = (&self.receiver.queue, &mut *self.slots);
         let RqSpec { capacity, max_sge, .. } = queue.spec;
@@ -159,7 +157,7 @@ impl ReceiveBatch<'_> {
 }
 
 impl Drop for ReceiveBatch<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // The kernel sets its word and then looks for receives; this is the mirror image, so one sees the other.
         fence(SeqCst);

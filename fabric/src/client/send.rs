@@ -11,7 +11,7 @@ use super::{Context, idle, lock};
 use crate::address::Qpn;
 use crate::control::{self, Doorbell, Handle, Request, wire};
 use crate::engine::{Engine, Route, Sender};
-use crate::shm::{Entry, Gate, Holder, Posted, Ref, SqSpec};
+use crate::shm::{Entry, Gate, Hazard, Holder, Posted, Ref, SqSpec};
 use crate::verbs::{Completion, Destination, Opcode, QpState, SendFlags, Sge, Transport, Verb, WcStatus, Work};
 use crate::{VerbError, require};
 
@@ -76,7 +76,7 @@ impl Poster {
     }
 
     /// Executes the pending requests. False if one is left for the kernel.
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, context: &Context, requester: &Requester) -> bool {
         let queue = &requester.sender.queue;
         let (mut position, end) = queue.pending();
@@ -90,8 +90,8 @@ impl Poster {
             {
                 return false;
             }
-            let Some((_, open)) = &self.current else { return false };
-            match attempt(&mut self.engine, context, requester, &open.route, &request) {
+            let Some((_, open)) = &mut self.current else { return false };
+            match attempt(&mut self.engine, context, requester, open, &request) {
                 Attempt::Done => position = position.wrapping_add(1),
                 Attempt::Stale if stale_routes < 4 => {
                     stale_routes += 1;
@@ -104,12 +104,12 @@ impl Poster {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn attempt(
     engine: &mut Engine,
     context: &Context,
     requester: &Requester,
-    route: &Route,
+    OpenRoute { route, regions, .. }: &mut OpenRoute,
     request: &Posted<'_>,
 ) -> Attempt {
     let sender = &requester.sender;
@@ -118,8 +118,9 @@ fn attempt(
     };
     let outcome = if !route.is_current(&context.board, &requester.gate) {
         Attempt::Stale
-    } else if let Ok(length) = engine.gather(sender, request)
-        && engine.deliver(sender, route, &request.work, Some(hazard)).is_ok()
+    } else if let Some(length) = engine
+        .send_small(sender, route, regions, request, hazard)
+        .or_else(|| execute(engine, sender, route, request.position, hazard))
     {
         engine.complete(sender, &route.send_cq, request, WcStatus::Success, route.spec.packets(length));
         Attempt::Done
@@ -134,9 +135,17 @@ fn attempt(
     outcome
 }
 
+/// Executes any request, and gives its length. It reads the request anew, so that a small send's stays in registers.
+#[inline(never)]
+fn execute(engine: &mut Engine, sender: &Sender, route: &Route, position: u32, hazard: &Hazard) -> Option<u64> {
+    let request = sender.queue.read(position);
+    let length = engine.gather(sender, &request).ok()?;
+    engine.deliver(sender, route, &request.work, Some(hazard)).ok().map(|()| length)
+}
+
 impl Context {
     /// Checks that this device's queue pairs of a transport have an operation.
-    #[inline]
+    #[inline(always)]
     pub fn check_opcode(&self, opcode: Opcode, transport: Transport) -> Result<(), VerbError> {
         require!(opcode.works_on(transport), EINVAL, "{transport} has no {opcode}");
         require!(!self.opened.iwarp || opcode.works_on_iwarp(), EINVAL, "iWARP has no {opcode}");
@@ -146,7 +155,7 @@ impl Context {
 }
 
 impl Requester {
-    #[inline]
+    #[inline(always)]
     pub fn batch<'a>(&'a self, context: &'a Context) -> Result<SendBatch<'a>, VerbError> {
         let watched = context.announce(Verb::PostSend, self.handle)?;
         let poster = lock(&self.poster);
@@ -185,7 +194,7 @@ pub struct SendBatch<'a> {
 }
 
 impl SendBatch<'_> {
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, work: &mut Work) -> Result<u32, VerbError> {
         let (requester, opcode) = (self.requester, work.opcode);
         self.context.check_opcode(opcode, requester.transport)?;
@@ -206,7 +215,7 @@ impl SendBatch<'_> {
     }
 
     /// Adds a request with a gather list.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, mut work: Work, list: &[Sge]) -> Result<(), VerbError> {
         let queue = &self.requester.sender.queue;
         let SqSpec { max_sge, .. } = queue.spec;
@@ -217,7 +226,7 @@ impl SendBatch<'_> {
     }
 
     /// Adds a request whose data is captured now.
-    #[inline]
+    #[inline(always)]
     pub fn push_inline(&mut self, mut work: Work, data: &[u8]) -> Result<(), VerbError> {
         self.check_inline(data.len())?;
         require!(!work.opcode.fetches(), EINVAL, "{} can't be inline", work.opcode);
@@ -235,18 +244,19 @@ impl SendBatch<'_> {
     }
 
     /// Posts the requests.
-    #[inline]
+    #[inline(always)]
     pub fn commit(mut self) -> Result<(), VerbError> {
         let (context, requester, queue) = (self.context, self.requester, &self.requester.sender.queue);
         self.poster.tail = self.end;
         queue.publish(self.end);
-        idle::reset();
         if self.watched {
+            idle::reset();
             return control::call(context.connection(), &Request::Posted(requester.handle)).map(drop);
         }
         if queue.try_hold(Holder::Owner) {
             let drained = self.poster.run(context, requester);
             queue.let_go();
+            idle::reset();
             if drained {
                 return Ok(());
             }

@@ -7,11 +7,13 @@ mod grh;
 mod payload;
 mod receive;
 mod route;
+mod small;
 mod stall;
 
 pub use grh::GrhSpec;
 use payload::Payload;
 pub use route::{Inbox, InboxSpec, ReadRules, Route, RouteSpec, Sender, Side, packets};
+pub use small::Regions;
 pub use stall::{KeyFault, Stall};
 
 use crate::address::Psn;
@@ -167,7 +169,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&self, route: &Route, work: &Work, length: u64) {
         let (spec, packets) = (&route.spec, route.spec.packets(length));
         let (from, to) =
@@ -180,7 +182,7 @@ impl Engine {
     }
 
     /// Ends a request, with a completion if it is signalled or failed. `packets` advances the sequence number.
-    #[inline]
+    #[inline(always)]
     pub fn complete(
         &mut self,
         sender: &Sender,
@@ -201,7 +203,7 @@ impl Engine {
     }
 
     /// Publishes a completion.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, cq: &CompletionRing, entry: Entry, solicited: bool) {
         match cq.push(entry, solicited) {
             Pushed::Quietly => {}

@@ -45,7 +45,8 @@ impl Payload {
             return Ok(());
         }
         if work.flags.contains(SendFlags::INLINE) && !work.opcode.fetches() {
-            let buffer = self.buffer(MAX_INLINE).try_into().expect("the buffer has the size that was asked for");
+            let buffer: &mut [u8; MAX_INLINE] =
+                self.buffer(MAX_INLINE).try_into().expect("the buffer has the size that was asked for");
             (self.length, self.buffered) = (request.read_inline(buffer) as u64, true);
             return Ok(());
         }

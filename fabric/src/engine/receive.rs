@@ -87,7 +87,7 @@ impl Engine {
     }
 
     #[inline]
-    fn arrival(route: &Route, opcode: WcOpcode, length: u64) -> Completion {
+    pub(super) fn arrival(route: &Route, opcode: WcOpcode, length: u64) -> Completion {
         let spec = &route.spec;
         Completion {
             byte_len: length as u32,
@@ -179,7 +179,7 @@ impl Engine {
     }
 
     /// Completes a claimed receive. `riding` is the payload that `poll_cq` scatters, after its offset.
-    #[inline]
+    #[inline(always)]
     pub fn finish_receive(
         &mut self,
         inbox: &Inbox,

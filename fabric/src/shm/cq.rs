@@ -147,7 +147,7 @@ impl CompletionRing {
     }
 
     /// Publishes a completion. `solicited` is also true of an error.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, entry: Entry, solicited: bool) -> Pushed {
         let tail = &self.control.producers.tail;
         let mut position = tail.load(Relaxed);

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::mapping::{Shared, pack, unpack};
+use super::mapping::{Ref, Shared, pack, unpack};
 use super::{Allocator, Arena, ContextId, Header, Span};
 use crate::address::{Key, Qpn};
-use crate::verbs::Access;
+use crate::verbs::{Access, Sge};
 use crate::{VerbError, require};
 
 const FIRST_CHUNK: u32 = 256;
@@ -124,10 +124,15 @@ impl KeyTable<'_> {
     }
 
     #[inline]
-    fn slot(&self, key: Key) -> Option<&Slot> {
+    fn offset(&self, key: Key) -> Option<u64> {
         let (chunk, index) = Self::place(self.number(key));
         let start = Some(self.header.key_chunks.get(chunk)?.load(Acquire)).filter(|start| *start != 0)?;
-        self.arena.get(start.checked_add(index * size_of::<Slot>() as u64)?)
+        start.checked_add(index * size_of::<Slot>() as u64)
+    }
+
+    #[inline]
+    fn slot(&self, key: Key) -> Option<&Slot> {
+        self.arena.get(self.offset(key)?)
     }
 
     /// The entry of a valid key.
@@ -186,5 +191,43 @@ impl KeyTable<'_> {
         slot.address.store(entry.address, Relaxed);
         let (changes, _) = unpack(slot.identity.load(Relaxed));
         slot.identity.store(pack(changes | VALID, entry.key.0), SeqCst);
+    }
+}
+
+/// The plain region that a key last opened: one that is pinned, at the addresses that the program uses. Opening it
+/// again costs one load. Each is for one table, one PD and one kind of access.
+#[derive(Default)]
+pub struct LastRegion {
+    slot: Option<Ref<Slot>>,
+    identity: u64,
+    address: u64,
+    length: u64,
+}
+
+impl LastRegion {
+    /// Whether `sge` lies in the region, and its key is unchanged.
+    #[inline(always)]
+    pub fn holds(&self, sge: Sge) -> bool {
+        let offset = sge.address.wrapping_sub(self.address);
+        unpack(self.identity).1 == sge.lkey
+            && offset <= self.length
+            && u64::from(sge.length) <= self.length - offset
+            && self.slot.as_ref().is_some_and(|slot| slot.identity.load(SeqCst) == self.identity)
+    }
+
+    /// Whether `sge` lies in a plain region of `pd` that allows `needed`. If so, that is remembered.
+    #[inline(never)]
+    pub fn find(&mut self, keys: KeyTable<'_>, sge: Sge, needed: Access, pd: u32) -> bool {
+        let key = Key(sge.lkey);
+        let Some(slot) = keys.offset(key).and_then(|offset| keys.arena.one::<Slot>(offset)) else { return false };
+        // Read first, so that a change during the search only makes the memory useless.
+        let identity = slot.identity.load(SeqCst);
+        let Ok(entry) = keys.find(key) else { return false };
+        let plain =
+            !entry.access.contains(Access::ON_DEMAND) && entry.open(sge.span(), needed, pd, None) == Ok(sge.span());
+        if plain {
+            *self = Self { slot: Some(slot), identity, address: entry.address, length: entry.length };
+        }
+        plain
     }
 }

@@ -4,11 +4,14 @@ use std::ops::Deref;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::verbs::Sge;
 
 /// The granule of allocation and mapping: a multiple of every page size.
 pub const GRANULE: u64 = 64 << 10;
@@ -177,11 +180,11 @@ impl Hint {
 pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
     let (whole, rest) = bytes.as_chunks::<8>();
     for (word, chunk) in words.iter().zip(whole) {
-        word.store(u64::from_le_bytes(*chunk), std::sync::atomic::Ordering::Relaxed);
+        word.store(u64::from_le_bytes(*chunk), Relaxed);
     }
     if let Some(word) = words.get(whole.len()).filter(|_| !rest.is_empty()) {
         let last = rest.iter().rev().fold(0, |last, byte| last << 8 | u64::from(*byte));
-        word.store(last, std::sync::atomic::Ordering::Relaxed);
+        word.store(last, Relaxed);
     }
 }
 
@@ -189,8 +192,24 @@ pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
 #[inline]
 pub fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
     for (word, chunk) in words.iter().zip(bytes.as_chunks_mut::<8>().0) {
-        *chunk = word.load(std::sync::atomic::Ordering::Relaxed).to_le_bytes();
+        *chunk = word.load(Relaxed).to_le_bytes();
     }
+}
+
+/// Stores a scatter/gather list, two words for each entry, as far as it fits.
+#[inline]
+pub fn store_list(words: &[AtomicU64], list: &[Sge]) {
+    for ([address, rest], sge) in words.as_chunks().0.iter().zip(list) {
+        address.store(sge.address, Relaxed);
+        rest.store(pack(sge.length, sge.lkey), Relaxed);
+    }
+}
+
+/// One entry of what [`store_list`] stored.
+#[inline]
+pub fn load_sge([address, rest]: &[AtomicU64; 2]) -> Sge {
+    let (length, lkey) = unpack(rest.load(Relaxed));
+    Sge { address: address.load(Relaxed), length, lkey }
 }
 
 /// Two halves as one word.

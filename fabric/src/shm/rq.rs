@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::mapping::{Hint, Ref, Shared, Slice, load_bytes, pack, prefetch_for_write, store_bytes, unpack};
-use super::{Arena, ContextId};
+use super::mapping::{
+    Hint, Ref, Shared, Slice, load_bytes, load_sge, pack, prefetch_for_write, store_bytes, store_list, unpack,
+};
+use super::{Arena, ContextId, Span};
 use crate::address::{Lid, Qpn};
 use crate::verbs::{Completion, Sge, WcFlags, WcOpcode, WcStatus};
 
@@ -22,6 +24,7 @@ const POSTED: u32 = 1;
 const SLOT_HEAD: usize = 3;
 /// In place of a status: the claimer gave up, and the owner must post the receive again.
 const RETURNED: u8 = 0xff;
+const CELLS_PER_LINE: usize = size_of::<Line>() / 8;
 
 #[repr(C, align(128))]
 struct Line(AtomicU32);
@@ -69,8 +72,9 @@ impl RqSpec {
         self.capacity + 1
     }
 
+    /// With room to spare, or refilling a full queue would take the cache line of its head from the sender.
     fn ring_length(self) -> usize {
-        (self.capacity as usize).next_power_of_two()
+        (self.capacity as usize + CELLS_PER_LINE).next_power_of_two()
     }
 
     fn stride(self) -> usize {
@@ -164,10 +168,7 @@ impl ReceiveQueue {
         let words = self.words(claim);
         words[1].store(wr_id, Relaxed);
         words[2].store(list.len() as u64, Relaxed);
-        for (pair, sge) in words[SLOT_HEAD..].chunks_exact(2).zip(list) {
-            pair[0].store(sge.address, Relaxed);
-            pair[1].store(pack(sge.length, sge.lkey), Relaxed);
-        }
+        store_list(&words[SLOT_HEAD..], list);
         words[0].store(pack(claim.position, POSTED), Release);
         self.cell(claim.position).store(pack(claim.position.wrapping_add(1), claim.slot), Release);
     }
@@ -182,14 +183,18 @@ impl ReceiveQueue {
     pub fn list(&self, claim: Claim) -> impl Iterator<Item = Sge> {
         let words = self.words(claim);
         let count = words[2].load(Relaxed).min(self.spec.max_sge.into());
-        words[SLOT_HEAD..].chunks_exact(2).take(count as usize).map(|pair| {
-            let (length, lkey) = unpack(pair[1].load(Relaxed));
-            Sge { address: pair[0].load(Relaxed), length, lkey }
-        })
+        words[SLOT_HEAD..].as_chunks().0.iter().take(count as usize).map(load_sge)
+    }
+
+    /// The first entry of [`Self::list`].
+    #[inline]
+    pub fn first_entry(&self, claim: Claim) -> Option<Sge> {
+        let words = self.words(claim);
+        words[SLOT_HEAD..].first_chunk().filter(|_| words[2].load(Relaxed) != 0).map(load_sge)
     }
 
     /// Looks at the head.
-    #[inline]
+    #[inline(always)]
     pub fn next(&self) -> Next {
         for _ in 0..64 {
             let head = self.control.head.0.load(Acquire);
@@ -244,7 +249,7 @@ impl ReceiveQueue {
     }
 
     /// Writes a claimed receive's outcome, with a payload of up to [`SCATTER_MAX`] bytes for `offset` in its buffer.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, claim: Claim, completion: &Completion, offset: u8, payload: &[u8]) {
         let report = &self.reports[claim.slot as usize];
         store_bytes(&report.payload, payload);
@@ -274,7 +279,7 @@ impl ReceiveQueue {
     }
 
     /// How a receive ended, once it has.
-    #[inline]
+    #[inline(always)]
     pub fn outcome(&self, claim: Claim) -> Option<Outcome> {
         let report = &self.reports[claim.slot as usize];
         let (mark, codes) = unpack(report.summary.load(Acquire));
@@ -315,6 +320,26 @@ impl ReceiveQueue {
         let mut bytes = [0; SCATTER_MAX];
         load_bytes(&self.reports[claim.slot as usize].payload[..usize::from(length).div_ceil(8)], &mut bytes);
         bytes
+    }
+
+    /// Copies the first `length` bytes of the payload that rode in a completion to `offset` in `buffer`.
+    ///
+    /// # Safety
+    /// The buffer is the caller's to overwrite.
+    #[inline]
+    pub unsafe fn scatter(&self, claim: Claim, length: u8, buffer: Span, offset: u8) {
+        let words = &self.reports[claim.slot as usize].payload;
+        let (whole, rest) = (usize::from(length / 8), usize::from(length % 8));
+        let at = |index: usize| u64::from(offset) + 8 * index as u64;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (index, word) in words[..whole].iter().enumerate() {
+                buffer.store(at(index), &word.load(Relaxed).to_le_bytes());
+            }
+            if rest != 0 {
+                buffer.store(at(whole), &words[whole].load(Relaxed).to_le_bytes()[..rest]);
+            }
+        }
     }
 
     /// The receives that wait, oldest first.

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use serde::{Deserialize, Serialize};
 
 use super::Arena;
-use super::mapping::{Ref, Shared, Slice, load_bytes, pack, store_bytes, unpack};
+use super::mapping::{Ref, Shared, Slice, load_bytes, load_sge, pack, store_bytes, store_list, unpack};
 use crate::address::{Key, Psn, Qpn};
-use crate::verbs::{Completion, Destination, MAX_INLINE, Opcode, PathId, SendFlags, Sge, WcStatus, Work};
+use crate::verbs::{Completion, Destination, Opcode, PathId, SendFlags, Sge, WcStatus, Work};
 
 // The words of a slot.
 const WR_ID: usize = 0;
@@ -80,16 +80,19 @@ impl Posted<'_> {
     #[inline]
     pub fn list(&self) -> impl Iterator<Item = Sge> {
         let count = if self.work.flags.contains(SendFlags::INLINE) { 0 } else { self.count };
-        self.words[BODY..].chunks_exact(2).take(count).map(|pair| {
-            let (length, lkey) = unpack(pair[1].load(Relaxed));
-            Sge { address: pair[0].load(Relaxed), length, lkey }
-        })
+        self.words[BODY..].as_chunks().0.iter().take(count).map(load_sge)
     }
 
-    /// Copies the inline data out, and gives its length.
+    /// The gather list's entry, if it has just one.
     #[inline]
-    pub fn read_inline(&self, buffer: &mut [u8; MAX_INLINE]) -> usize {
-        let length = self.count.min(MAX_INLINE);
+    pub fn only_entry(&self) -> Option<Sge> {
+        self.words[BODY..].first_chunk().filter(|_| self.count == 1).map(load_sge)
+    }
+
+    /// Copies the inline data out, as far as it fits, and gives its length.
+    #[inline]
+    pub fn read_inline<const SIZE: usize>(&self, buffer: &mut [u8; SIZE]) -> usize {
+        let length = self.count.min(SIZE);
         load_bytes(&self.words[BODY..], &mut buffer[..length.next_multiple_of(8)]);
         length
     }
@@ -155,10 +158,7 @@ impl SendQueue {
     /// Fills a slot with a request and its gather list. Owner only.
     #[inline]
     pub fn write(&self, position: u32, work: &Work, list: &[Sge]) {
-        for (pair, sge) in self.write_head(position, work, list.len()).chunks_exact(2).zip(list) {
-            pair[0].store(sge.address, Relaxed);
-            pair[1].store(pack(sge.length, sge.lkey), Relaxed);
-        }
+        store_list(self.write_head(position, work, list.len()), list);
     }
 
     /// Fills a slot with a request that has [`SendFlags::INLINE`], and its data. Owner only.
@@ -181,7 +181,7 @@ impl SendQueue {
     }
 
     /// The request at `position`. An opcode that was scribbled on reads as an invalidation of no key.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, position: u32) -> Posted<'_> {
         let words = self.words(position);
         let head = &words[..BODY];

@@ -34,7 +34,7 @@ pub fn send_flags(flags: c_uint) -> Result<SendFlags, VerbError> {
 ///
 /// # Safety
 /// Each piece is an address and a length that can be read.
-#[inline]
+#[inline(always)]
 pub unsafe fn push_inline(
     batch: &mut SendBatch<'_>,
     work: Work,
@@ -105,7 +105,7 @@ pub unsafe fn address_datagram(
 
 /// # Safety
 /// `wr` is valid for its opcode and the QP's type.
-#[inline]
+#[inline(always)]
 unsafe fn push(batch: &mut SendBatch<'_>, qp: &ibv_qp, wr: *const ibv_send_wr) -> Result<(), VerbError> {
     // SAFETY: the caller's promise. Only the members that the opcode uses are read, as old programs lack the last ones.
     unsafe {
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, bind: *mut sy
 ///
 /// # Safety
 /// The list is valid.
-#[inline]
+#[inline(always)]
 unsafe fn push_receives(mut batch: ReceiveBatch<'_>, wr: &mut *mut ibv_recv_wr) -> Result<(), VerbError> {
     // SAFETY: the caller's promise.
     unsafe {

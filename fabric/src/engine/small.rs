@@ -1,0 +1,66 @@
+//! The short way for the commonest request: a small send on a connection, from one plain buffer into another.
+
+use super::{Engine, Route, Sender};
+use crate::shm::{Hazard, LastRegion, Next, Posted, SCATTER_MAX};
+use crate::verbs::{Access, Opcode, SendFlags, Sge, Transport, WcFlags, WcOpcode};
+
+/// The regions that one route's small sends last went from and to.
+#[derive(Default)]
+pub struct Regions {
+    source: LastRegion,
+    sink: LastRegion,
+}
+
+/// Copies a small payload out of its slot or its one buffer, and gives its length.
+#[inline(always)]
+fn load(sender: &Sender, region: &mut LastRegion, request: &Posted<'_>, out: &mut [u8; SCATTER_MAX]) -> Option<usize> {
+    if request.work.flags.contains(SendFlags::INLINE) {
+        return (request.length() <= SCATTER_MAX as u64).then(|| request.read_inline(out));
+    }
+    let sge = request.only_entry().filter(|sge| sge.length as usize <= SCATTER_MAX)?;
+    let registered = region.holds(sge) || region.find(sender.side.keys(), sge, Access::empty(), sender.pd);
+    // SAFETY: the span is this process's registered memory, which stays mapped while it is posted.
+    registered.then(|| unsafe { sge.span().load(out) })
+}
+
+impl Engine {
+    /// Does for the posting thread what [`Self::gather`] and [`Self::deliver`] would. `None` leaves the request to
+    /// them, with nothing changed; otherwise this gives its length.
+    #[inline(always)]
+    pub fn send_small(
+        &mut self,
+        sender: &Sender,
+        route: &Route,
+        regions: &mut Regions,
+        request: &Posted<'_>,
+        hazard: &Hazard,
+    ) -> Option<u64> {
+        let (work, inbox) = (&request.work, &route.inbox);
+        if !matches!(work.opcode, Opcode::Send | Opcode::SendWithImm) || route.spec.transport == Transport::Ud {
+            return None;
+        }
+        let mut bytes = [0; SCATTER_MAX];
+        let length = load(sender, &mut regions.source, request, &mut bytes)?;
+        if length > route.spec.max_length as usize {
+            return None;
+        }
+        let Next::Ready(claim) = inbox.queue.next() else { return None };
+        let first = inbox.queue.first_entry(claim).filter(|first| first.length as usize >= length)?;
+        let (used, sink) = (Sge { length: length as u32, ..first }, &mut regions.sink);
+        if !(sink.holds(used) || sink.find(route.peer.keys(), used, Access::LOCAL_WRITE, inbox.spec.pd)) {
+            return None;
+        }
+        hazard.note(claim);
+        if !inbox.queue.claim(claim, self.id) {
+            return None;
+        }
+        let mut completion = Self::arrival(route, WcOpcode::Recv, length as u64);
+        if work.opcode == Opcode::SendWithImm {
+            (completion.flags, completion.immediate) = (WcFlags::WITH_IMM, work.immediate);
+        }
+        self.finish_receive(inbox, claim, completion, (0, &bytes[..length]), work.flags.contains(SendFlags::SOLICITED));
+        self.payload.length = length as u64;
+        self.count(route, work, self.payload.length);
+        Some(self.payload.length)
+    }
+}
