@@ -110,9 +110,11 @@ static void threads(void)
 static void *poll_then_take(void *stop)
 {
 	struct pollfd files[] = { { .fd = *(int *)stop, .events = POLLIN }, { .fd = channel->fd, .events = POLLIN } };
+	struct rdma_cm_event *event;
 
+	/* librdmacm turns the event into ADDR_ERROR if the id is gone when it asks for the address. */
 	while (poll(files, 2, -1) > 0 && !files[0].revents)
-		take_one(NULL);
+		EXPECT(!rdma_get_cm_event(channel, &event) && !rdma_ack_cm_event(event));
 	return NULL;
 }
 
