@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::ops::{Index, IndexMut};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -145,6 +146,8 @@ pub struct Id {
     /// Whether the last fault left no way to the remote port.
     pub cut_off: bool,
     pub timer: Option<Timer>,
+    /// When the request stops waiting for a listener that may be about to start.
+    pub held_until: Option<Instant>,
 
     /// How many more requests a listener may queue.
     pub backlog: u32,
@@ -182,6 +185,7 @@ impl Id {
             unsent: None,
             cut_off: false,
             timer: None,
+            held_until: None,
             backlog: 0,
             turned_away: VecDeque::new(),
             memberships: BTreeSet::new(),
@@ -257,6 +261,10 @@ impl Ids {
 
     pub fn get(&self, key: Key) -> Option<&Id> {
         self.ids.get(&key).map(Box::as_ref)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Id> {
+        self.ids.values().map(Box::as_ref)
     }
 
     /// The keys, oldest first.

@@ -147,7 +147,7 @@ impl ConnectionManager {
         listeners
     }
 
-    pub(super) fn listen(&mut self, key: Key, backlog: u32, host: &dyn Host) -> Result<(), VerbError> {
+    pub(super) fn listen(&mut self, key: Key, backlog: u32, host: &mut dyn Host) -> Result<(), VerbError> {
         if self.ids[key].state != State::Bound {
             self.bind(key, Endpoint::ip(Ipv4Addr::UNSPECIFIED, 0), false, host)?;
         }
@@ -157,6 +157,10 @@ impl ConnectionManager {
         let id = &mut self.ids[key];
         (id.state, id.options.reuse_address) = (State::Listening, false);
         id.backlog = if (1..=MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
+        let node = id.node;
+        for requester in std::mem::take(&mut self.tables(node).early) {
+            self.resend(requester, host);
+        }
         Ok(())
     }
 
@@ -199,6 +203,9 @@ impl ConnectionManager {
         let Some(request) = Request::from(sender) else { return };
         let key = match self.find_listener(&request, sender, topology) {
             Ok(key) => key,
+            Err(Rejection { reason: Reason::NoListener, .. }) if self.may_be_early(sender, &request, host) => {
+                return self.hold(from, request.port.device.node, host);
+            }
             Err(rejection) => return self.rejected(from, rejection, host),
         };
         let listener = &self.ids[key];
@@ -224,6 +231,29 @@ impl ConnectionManager {
             }
             Err(error) => self.stall(from, format!("the peer dropped the request: {}", error.cause), host),
         }
+    }
+
+    /// Whether a request that finds no listener should wait for one: see [`timers::HEAD_START`].
+    fn may_be_early(&self, sender: &Id, request: &Request, host: &dyn Host) -> bool {
+        let joins_the_nodes = |id: &Id| {
+            let far_end = id.remote.map(|port| port.device.node);
+            id.state == State::Established && id.node == sender.node && far_end == Some(request.port.device.node)
+        };
+        match sender.held_until {
+            Some(deadline) => host.now() < deadline,
+            None => self.ids.iter().any(joins_the_nodes),
+        }
+    }
+
+    /// Keeps a request on its way until something on `node` listens.
+    fn hold(&mut self, from: Key, node: NodeId, host: &dyn Host) {
+        let id = &mut self.ids[from];
+        let deadline = *id.held_until.get_or_insert(host.now() + timers::HEAD_START);
+        id.unsent = Some(Message::Request);
+        self.arm_until(from, deadline, String::new());
+        let early = &mut self.nodes.entry(node).or_default().early;
+        early.retain(|key| self.ids.get(*key).is_some_and(|id| id.state == State::RequestSent));
+        early.insert(from);
     }
 
     /// Fetching a request makes room in the backlog for the next that waits.

@@ -64,6 +64,8 @@ struct NodeTables {
     ids: Handles<Key>,
     memberships: Handles<Membership>,
     ports: Ports,
+    /// The ids whose requests wait for a listener here.
+    early: BTreeSet<Key>,
 }
 
 impl ConnectionManager {

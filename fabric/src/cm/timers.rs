@@ -12,6 +12,9 @@ pub const SILENCE: Duration = Duration::from_secs(3);
 /// How long a peer that has the message may take to answer it. That is up to its program, so this is as long as
 /// Linux's 16 tries of 4.3 seconds.
 pub const PATIENCE: Duration = Duration::from_secs(69);
+/// How long a request between connected nodes waits for a listener. Programs that have just synchronised over one
+/// connection count on `rdma_listen` beating the peer's `rdma_connect`, as it does on hosts with their own cores.
+pub const HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct Timer {
@@ -31,9 +34,13 @@ impl ConnectionManager {
     /// Runs the timers that are due.
     pub fn tick(&mut self, host: &mut dyn Host) {
         let now = host.now();
-        while let Some(&(_, key)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
+        while let Some(&(deadline, key)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
             let cause = self.disarm(key).map(|timer| timer.cause).unwrap_or_default();
-            self.expire(key, cause, host);
+            if self.ids[key].held_until == Some(deadline) {
+                self.resend(key, host);
+            } else {
+                self.expire(key, cause, host);
+            }
         }
     }
 
@@ -58,8 +65,11 @@ impl ConnectionManager {
     }
 
     pub(super) fn arm(&mut self, key: Key, after: Duration, cause: String, host: &dyn Host) {
+        self.arm_until(key, host.now() + after, cause);
+    }
+
+    pub(super) fn arm_until(&mut self, key: Key, deadline: Instant, cause: String) {
         self.disarm(key);
-        let deadline = host.now() + after;
         self.timers.insert((deadline, key));
         self.ids[key].timer = Some(Timer { deadline, cause, stalled: false });
     }

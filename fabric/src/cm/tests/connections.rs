@@ -3,7 +3,7 @@
 use libc::{ECONNREFUSED, EINVAL, EISCONN, ETIMEDOUT};
 
 use super::*;
-use crate::cm::timers::PATIENCE;
+use crate::cm::timers::{HEAD_START, PATIENCE};
 
 const INIT: u32 = 1;
 const RTR: u32 = 2;
@@ -88,6 +88,24 @@ fn a_failed_accept_rejects_the_peer() {
     let offer = Offer { private_data: vec![0; 197], ..world.offer() };
     world.refused(server, Action::Accept { uid: 1, offer }, EINVAL, "holds 196");
     world.expect_failure(client, EventKind::Rejected, 28, "rdma_accept failed");
+}
+
+#[test]
+fn between_connected_nodes_a_request_waits_briefly_for_its_listener() {
+    for (fixture, nobody) in PAIRS.into_iter().zip([8, 8, -ECONNREFUSED]) {
+        let mut world = World::new(fixture);
+        world.connected();
+        let [early, misdirected] = ["198.51.100.1:7472", "198.51.100.1:7473"].map(|server| world.client(server));
+        world.connect(early);
+        world.connect(misdirected);
+        world.wait(HEAD_START / 2);
+        let listener = world.listener("198.51.100.1:7472");
+        world.finish(early, listener);
+        world.expect_nothing(misdirected);
+        world.wait(HEAD_START / 2);
+        world.expect_failure(misdirected, EventKind::Rejected, nobody, "nothing on node1 listens on port 7473");
+        world.expect_nothing(early);
+    }
 }
 
 #[test]
