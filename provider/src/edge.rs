@@ -4,17 +4,21 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fabric::VerbError;
-use nix::errno::Errno;
 
 /// Runs `body` for a C caller. Success leaves errno as it was; failure sets it, and a panic is EIO.
 #[inline]
 pub fn guard<T>(body: impl FnOnce() -> Result<T, VerbError>) -> Result<T, c_int> {
-    let saved = Errno::last_raw();
+    // SAFETY: the thread's errno is valid while the thread runs.
+    let (errno, saved) = unsafe {
+        let errno = libc::__errno_location();
+        (errno, *errno)
+    };
     let result = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(result) => result.map_err(|error| error.errno),
         Err(_) => Err(libc::EIO),
     };
-    Errno::set_raw(*result.as_ref().err().unwrap_or(&saved));
+    // SAFETY: as above.
+    unsafe { *errno = *result.as_ref().err().unwrap_or(&saved) };
     result
 }
 

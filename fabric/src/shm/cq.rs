@@ -130,7 +130,7 @@ impl CompletionRing {
     }
 
     /// Prepares for a [`Self::push`].
-    #[inline]
+    #[inline(always)]
     pub fn prefetch(&self) {
         prefetch_for_write(self.cell(self.control.producers.tail.load(Relaxed)).0);
     }

@@ -176,7 +176,7 @@ impl Hint {
 }
 
 /// Stores `bytes` in `words`, as far as they fit.
-#[inline]
+#[inline(always)]
 pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
     let (whole, rest) = bytes.as_chunks::<8>();
     for (word, chunk) in words.iter().zip(whole) {

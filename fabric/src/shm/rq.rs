@@ -145,7 +145,7 @@ impl ReceiveQueue {
     }
 
     /// A slot's words. Claims come from [`Self::listed`] or the owner's own records, so they are in range.
-    #[inline]
+    #[inline(always)]
     fn words(&self, claim: Claim) -> &[AtomicU64] {
         &self.slots[claim.slot as usize * self.stride..][..self.stride]
     }
@@ -156,14 +156,14 @@ impl ReceiveQueue {
     }
 
     /// The receive that was posted at `position`, if it has been.
-    #[inline]
+    #[inline(always)]
     fn listed(&self, position: u32) -> Option<Claim> {
         let (mark, slot) = unpack(self.cell(position).load(SeqCst));
         (mark == position.wrapping_add(1) && slot < self.spec.slots()).then_some(Claim { position, slot })
     }
 
     /// Posts a receive. Owner only.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, claim: Claim, wr_id: u64, list: &[Sge]) {
         let words = self.words(claim);
         words[1].store(wr_id, Relaxed);
@@ -187,7 +187,7 @@ impl ReceiveQueue {
     }
 
     /// The first entry of [`Self::list`].
-    #[inline]
+    #[inline(always)]
     pub fn first_entry(&self, claim: Claim) -> Option<Sge> {
         let words = self.words(claim);
         words[SLOT_HEAD..].first_chunk().filter(|_| words[2].load(Relaxed) != 0).map(load_sge)
@@ -218,7 +218,7 @@ impl ReceiveQueue {
     }
 
     /// Takes the receive, unless another sender just has.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, claim: Claim, claimer: ContextId) -> bool {
         prefetch_for_write(&self.reports[claim.slot as usize]);
         let (posted, claimed) = (pack(claim.position, POSTED), pack(claim.position, claimer.0));

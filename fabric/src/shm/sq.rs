@@ -84,7 +84,7 @@ impl Posted<'_> {
     }
 
     /// The gather list's entry, if it has just one.
-    #[inline]
+    #[inline(always)]
     pub fn only_entry(&self) -> Option<Sge> {
         self.words[BODY..].first_chunk().filter(|_| self.count == 1).map(load_sge)
     }
