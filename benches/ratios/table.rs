@@ -14,7 +14,7 @@ pub struct Table {
 
 impl Table {
     pub fn start(words: Vec<String>, rounds: usize) -> Self {
-        println!("| Measure | Medians | Result | Target | Met |\n|---|---|---|---|---|");
+        println!("| Measure | Figures | Result | Target | Met |\n|---|---|---|---|---|");
         Self { words, rounds }
     }
 
@@ -32,10 +32,13 @@ impl Table {
         })
     }
 
-    /// Measures two things in turn, and prints the first over the second.
-    pub fn compare(&self, name: &str, unit: &str, target: Target, round: impl FnMut() -> [f64; 2]) {
+    /// Measures two things in turn, and prints the round with the median ratio. A virtual machine's cores move nearer
+    /// and farther from one second to the next, so two separate medians could come from different distances.
+    pub fn compare(&self, name: &str, unit: &str, target: Target, mut round: impl FnMut() -> [f64; 2]) {
         if self.wants(name) {
-            ratio(name, unit, self.medians(round), target);
+            let mut rounds: Vec<[f64; 2]> = (0..self.rounds).map(|_| round()).collect();
+            rounds.sort_by(|[a, b], [c, d]| (a / b).total_cmp(&(c / d)));
+            ratio(name, unit, rounds[rounds.len() / 2], target);
         }
     }
 }
