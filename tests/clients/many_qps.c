@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 #define MUST(value) ((value) ? (void)0 : err(1, "%s", #value))
 
@@ -17,18 +16,24 @@ struct side {
     uint64_t words[2];
 };
 
-/* Pss counts a page that both processes map as half in each. */
-static long kilobytes(long pid)
+static long field(const char *path, const char *format)
 {
-    char text[128];
+    char line[128];
     long value = -1;
-    snprintf(text, sizeof text, "/proc/%ld/smaps_rollup", pid);
-    FILE *file = fopen(text, "r");
+    FILE *file = fopen(path, "r");
     MUST(file);
-    while (fgets(text, sizeof text, file) && sscanf(text, "Pss: %ld", &value) != 1)
+    while (fgets(line, sizeof line, file) && sscanf(line, format, &value) != 1)
         ;
     fclose(file);
     return value;
+}
+
+/* Pss divides a page among its mappings. A node may not read the supervisor's, so its pages count in full. */
+static long kilobytes(const char *supervisor)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%s/status", supervisor);
+    return field("/proc/self/smaps_rollup", "Pss: %ld") + field(path, "VmRSS: %ld");
 }
 
 static void connect_to(struct ibv_qp *qp, uint16_t lid, uint32_t qpn)
@@ -81,7 +86,7 @@ int main(int argc, char **argv)
         MUST((side->mr = ibv_reg_mr(side->pd, side->words, sizeof side->words, IBV_ACCESS_LOCAL_WRITE)));
     }
 
-    long before = kilobytes(getpid()) + kilobytes(atol(argv[2]));
+    long before = kilobytes(argv[2]);
     struct timespec start, end;
     clock_gettime(CLOCK_MONOTONIC, &start);
     for (int index = 0; index < count; index++) {
@@ -93,7 +98,7 @@ int main(int argc, char **argv)
         connect_to(qps[index], port.lid, qps[index ^ 1]->qp_num);
     for (int index = 0; index < count; index++)
         transfer(&sides[index % 2], qps[index], &sides[!(index % 2)], qps[index ^ 1]);
-    printf("kilobytes %ld\n", kilobytes(getpid()) + kilobytes(atol(argv[2])) - before);
+    printf("kilobytes %ld\n", kilobytes(argv[2]) - before);
     for (int index = 0; index < count; index++)
         MUST(!ibv_destroy_qp(qps[index]));
     clock_gettime(CLOCK_MONOTONIC, &end);
