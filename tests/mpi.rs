@@ -109,7 +109,9 @@ fn each_rank_is_on_its_own_node_with_the_users_environment_even_inside_a_slurm_j
             .script(
                 r#"export WORD=kept; show='echo $(hostname) $FAKEVERBS_NODE $WORD'
                 mpirun.openmpi --host node1,node2 sh -c "$show" | sort
-                mpiexec.mpich -hosts node1,node2 -n 2 sh -c "$show" | sort
+                # Hydra dies of SIGPIPE if it passes the end of its input to a rank that has ended.
+                mkfifo endless
+                mpiexec.mpich -hosts node1,node2 -n 2 sh -c "$show" <>endless | sort
                 "$FAKEVERBS_FABRIC/ssh" -x 198.51.100.2 "$show""#,
             )
             .assert_success()
