@@ -173,8 +173,8 @@ impl CompletionQueue {
     pub fn arm(&self, arming: Arming) -> Result<(), VerbError> {
         self.context.announce(Verb::ReqNotifyCq, self.handle)?;
         let consumer = lock(&self.consumer);
-        consumer.ring.arm(arming);
-        if !consumer.is_empty() && consumer.ring.disarm(false) {
+        consumer.ring.trigger().arm(arming);
+        if !consumer.is_empty() && consumer.ring.trigger().fire(false, self.context.side.id) {
             return self.context.ring(Doorbell::Pushed(self.handle, Pushed::Notify));
         }
         Ok(())

@@ -205,7 +205,7 @@ impl Engine {
     /// Publishes a completion.
     #[inline(always)]
     pub fn publish(&mut self, cq: &CompletionRing, entry: Entry, solicited: bool) {
-        match cq.push(entry, solicited) {
+        match cq.push(entry, solicited, self.id) {
             Pushed::Quietly => {}
             news => self.doorbells.push(Doorbell::Pushed(cq.spec.handle, news)),
         }

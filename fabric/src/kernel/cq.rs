@@ -74,7 +74,7 @@ impl Kernel {
         self.relock(handle, u64::from(capacity) * ENTRY_SIZE)?;
         let (ring, block) = self.new_ring(id, CqSpec { capacity, ..old.spec })?;
         ring.release(old.outstanding().wrapping_neg());
-        old.hand_over(&ring);
+        old.trigger().hand_over(ring.trigger());
         let (spec, cq) = (ring.spec, self.cqs.get_mut(&handle).expect("the handle was checked"));
         cq.ring = ring;
         let old_block = std::mem::replace(&mut cq.block, block);
@@ -104,9 +104,13 @@ impl Kernel {
     pub(super) fn cq_pushed(&mut self, handle: Handle, news: Pushed) {
         let Some(cq) = self.cqs.get_mut(&handle) else { return };
         let (id, cookie, entries) = (cq.context, cq.cookie, cq.ring.spec.capacity - 1);
-        match (news, cq.channel) {
-            (Pushed::Notify, Some(channel)) => self.notify(id, channel, cookie),
-            (Pushed::Overrun, _) if !std::mem::replace(&mut cq.failed, true) => {
+        match news {
+            Pushed::Notify if cq.ring.trigger().collect() => {
+                if let Some(channel) = cq.channel {
+                    self.notify(id, channel, cookie);
+                }
+            }
+            Pushed::Overrun if !std::mem::replace(&mut cq.failed, true) => {
                 let cause = format!("a completion arrived with all {entries} entries of cq {} unpolled", handle.0);
                 self.record_failure(handle, "completion", "overrun", &cause);
                 self.raise(id, AsyncEvent::CqErr, Some(handle), cookie);

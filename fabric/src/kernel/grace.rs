@@ -151,9 +151,9 @@ impl Kernel {
                     inbox.queue.pass(claim.position);
                 }
             }
-            // It may have disarmed the queue and not lived to ring, even if its completion is polled by now. A spare
-            // event is harmless; a lost one is a hang.
-            inbox.cq.disarm(true);
+            // It may not have lived to fire or to ring, even if its completion is polled by now. A spare event is
+            // harmless; a lost one is a hang.
+            inbox.cq.trigger().fire(true, ContextId::KERNEL);
             self.cq_pushed(inbox.cq.spec.handle, Pushed::Notify);
             self.recover_srq_limit(inbox.spec.owner);
         }

@@ -3,13 +3,13 @@
 //! A completion's details are written into its request's own slot first. One compare-and-swap then publishes it, so a
 //! producer that dies or stops at any instruction leaves no gap and holds up no other.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::Arena;
 use super::mapping::{Ref, Shared, Slice, prefetch_for_write};
+use super::{Arena, ContextId, Trigger};
 use crate::control::Handle;
 
 /// Names a work queue within its context. Its owner chooses it.
@@ -60,15 +60,10 @@ struct Producers {
     released_before: AtomicU64,
 }
 
-#[repr(C, align(128))]
-struct Notification {
-    arming: AtomicU32,
-}
-
 #[repr(C)]
 struct Control {
     producers: Producers,
-    notification: Notification,
+    trigger: Trigger,
     /// The entries that the program has polled.
     released: AtomicU64,
 }
@@ -76,18 +71,11 @@ struct Control {
 // SAFETY: atomics alone.
 unsafe impl Shared for Control {}
 
-/// Which completions raise an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arming {
-    Solicited = 1,
-    Any = 2,
-}
-
 /// What a producer must tell the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pushed {
     Quietly,
-    /// The queue was armed, and is not any more.
+    /// An event is owed.
     Notify,
     /// The queue was full, and the completion is lost.
     Overrun,
@@ -148,7 +136,7 @@ impl CompletionRing {
 
     /// Publishes a completion. `solicited` is also true of an error.
     #[inline(always)]
-    pub fn push(&self, entry: Entry, solicited: bool) -> Pushed {
+    pub fn push(&self, entry: Entry, solicited: bool, producer: ContextId) -> Pushed {
         let tail = &self.control.producers.tail;
         let mut position = tail.load(Relaxed);
         // Each round loses to another producer, so only a scribbled ring uses them all up.
@@ -161,7 +149,7 @@ impl CompletionRing {
                 break;
             } else if cell.compare_exchange(seen, u64::from(mark) << Entry::BITS | entry.0, SeqCst, Relaxed).is_ok() {
                 tail.store(position.wrapping_add(1), Relaxed);
-                return if self.disarm(solicited) { Pushed::Notify } else { Pushed::Quietly };
+                return if self.trigger().fire(solicited, producer) { Pushed::Notify } else { Pushed::Quietly };
             } else {
                 continue;
             }
@@ -173,21 +161,10 @@ impl CompletionRing {
         Pushed::Overrun
     }
 
-    /// Disarms the queue if a completion of this kind raises its event.
+    /// Whether and how the queue is armed.
     #[inline]
-    pub fn disarm(&self, solicited: bool) -> bool {
-        let arming = &self.control.notification.arming;
-        let least = if solicited { Arming::Solicited } else { Arming::Any };
-        arming.load(SeqCst) >= least as u32 && arming.swap(0, SeqCst) != 0
-    }
-
-    pub fn arm(&self, arming: Arming) {
-        self.control.notification.arming.fetch_max(arming as u32, SeqCst);
-    }
-
-    /// Moves the arming to the queue that replaces this one. Kernel only.
-    pub fn hand_over(&self, successor: &Self) {
-        successor.control.notification.arming.store(self.control.notification.arming.swap(0, SeqCst), SeqCst);
+    pub fn trigger(&self) -> &Trigger {
+        &self.control.trigger
     }
 
     /// The entry at `position`, once it is published.
@@ -231,7 +208,8 @@ mod tests {
     #[test]
     fn a_full_ring_overruns_and_keeps_its_entries() {
         let ring = ring(4);
-        let pushed: Vec<_> = (0..5).map(|slot| ring.push(Entry::new(Tag(1), slot, 0), false)).collect();
+        let pushed: Vec<_> =
+            (0..5).map(|slot| ring.push(Entry::new(Tag(1), slot, 0), false, ContextId::KERNEL)).collect();
         assert_eq!(pushed[3..], [Pushed::Quietly, Pushed::Overrun]);
         assert_eq!(
             (0..5).map(|at| ring.at(at).map(Entry::slot)).collect::<Vec<_>>(),
@@ -243,19 +221,11 @@ mod tests {
     fn a_tail_left_far_behind_is_caught_up() {
         let ring = ring(4);
         for position in 0..1001 {
-            ring.push(Entry::new(Tag(1), 0, 0), false);
+            ring.push(Entry::new(Tag(1), 0, 0), false, ContextId::KERNEL);
             ring.release(position + 1);
         }
         ring.control.producers.tail.store(2, Relaxed);
-        assert_eq!(ring.push(Entry::new(Tag(7), 0, 0), false), Pushed::Quietly);
+        assert_eq!(ring.push(Entry::new(Tag(7), 0, 0), false, ContextId::KERNEL), Pushed::Quietly);
         assert_eq!(ring.at(1001).map(Entry::tag), Some(Tag(7)));
-    }
-
-    #[test]
-    fn only_a_solicited_completion_wakes_a_queue_armed_for_those() {
-        let ring = ring(4);
-        ring.arm(Arming::Solicited);
-        let pushed = [false, true, true].map(|solicited| ring.push(Entry::new(Tag(1), 0, 0), solicited));
-        assert_eq!(pushed, [Pushed::Quietly, Pushed::Notify, Pushed::Quietly]);
     }
 }

@@ -13,13 +13,15 @@ mod mapping;
 mod memory;
 mod rq;
 mod sq;
+mod trigger;
 
 pub use arena::{Allocator, Arena, Block};
 pub use board::{Board, BoardSpec, WordLock};
-pub use cq::{Arming, CompletionRing, CqSpec, Entry, Pushed, Tag};
+pub use cq::{CompletionRing, CqSpec, Entry, Pushed, Tag};
 pub use header::{ContextId, Gate, Hazard, Header, Presence};
 pub use keys::{Denial, KeyEntry, KeyKind, KeyTable, LastRegion};
 pub use mapping::{Hint, Ref, Shared, Slice, prefetch_for_write};
 pub use memory::{Canary, CopyError, Memory, MemorySpec, Span, Target};
 pub use rq::{Claim, Next, Outcome, ReceiveQueue, RqSpec, SCATTER_MAX};
 pub use sq::{Holder, Posted, SendQueue, SqSpec};
+pub use trigger::{Arming, Trigger};
