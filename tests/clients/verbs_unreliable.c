@@ -275,3 +275,15 @@ CASE(attaching_is_checked_and_limited) {
     for (int i = 0; i < 2; i++) OK(ibv_detach_mcast(a.qp, &groups[i], group_lid));
     OK(ibv_destroy_qp(a.qp));
 }
+
+/* The supervisor drops these datagrams, and a later verb must not overtake it. */
+CASE(sends_that_need_no_answer_have_completed_by_the_next_control_verb) {
+    struct side a, b;
+    pair(&a, &b, IBV_QPT_UD);
+    for (int round = 0; round < 500; round++) {
+        struct ibv_wc wcs[6];
+        EACH(wc, wcs) post(&a, IBV_WR_SEND, 0, 8);
+        CHECK_EQ(ibv_resize_cq(a.send_cq, 3), EINVAL);
+        CHECK_EQ(ibv_poll_cq(a.send_cq, COUNT(wcs), wcs), COUNT(wcs));
+    }
+}

@@ -77,6 +77,7 @@ impl Kernel {
         let Ok(socket) = descriptors.take() else { return };
         let keeps_descriptors =
             matches!(request, Request::Hello { .. } | Request::Verb(Call::OpenDevice(_) | Call::CreateCompChannel));
+        self.catch_up();
         let earlier_waits = self.waits.len();
         let room = if keeps_descriptors { check_room(&socket) } else { Ok(()) };
         let reply = room.and_then(|()| self.answer(file, request, &mut descriptors));

@@ -81,6 +81,8 @@ pub struct Kernel {
 
     /// When to look at which QP.
     timers: BTreeSet<(Instant, Handle)>,
+    /// The QPs whose owners held the send queue at their last turn.
+    contended: BTreeSet<Handle>,
     waits: Vec<grace::Wait>,
     /// The contexts with events that did not fit in their files, and when to try again.
     backlogged: BTreeSet<ContextId>,
@@ -123,6 +125,7 @@ impl Kernel {
             last_numbers: FxHashMap::default(),
             groups: datagram::Groups::default(),
             timers: BTreeSet::new(),
+            contended: BTreeSet::new(),
             waits: Vec::new(),
             backlogged: BTreeSet::new(),
             backlog_due: None,

@@ -91,6 +91,14 @@ impl Kernel {
         self.report_closed_iwarp();
     }
 
+    /// Runs what has been posted. A card is done with that long before the program's next system call.
+    pub(super) fn catch_up(&mut self) {
+        for key in std::mem::take(&mut self.contended) {
+            self.wake(key);
+        }
+        self.run_queues();
+    }
+
     fn take_turn(&mut self, key: Handle) {
         let qp = self.qp_mut(key);
         let Some(sender) = qp.queues.as_ref().map(|queues| queues.sender.clone()) else {
@@ -104,9 +112,11 @@ impl Kernel {
             self.flush_receives(key);
         }
         if !queue.try_hold(Holder::Kernel) {
+            self.contended.insert(key);
             let age = now - *self.qp_mut(key).progress.held_since.get_or_insert(now);
             return self.wake_at(key, now + super::grace::backoff(age, Duration::from_millis(100)));
         }
+        self.contended.remove(&key);
         self.qp_mut(key).progress.held_since = None;
         let next = self.drain(key, &sender);
         queue.let_go();
