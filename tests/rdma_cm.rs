@@ -53,6 +53,11 @@ fn connected_examples_move_data_with_the_newest_librdmacm() {
     }
 }
 
+#[test]
+fn an_xrc_client_sends_inline_without_asking_for_room() {
+    moves_data(&Fabric::new("ib-pair"), ("rdma_xserver -c x", 7471, "rdma_xclient -c x -s 198.51.100.1", 16));
+}
+
 /// Its structures are shorter, and it calls `__fxstat`.
 #[test]
 #[cfg_attr(without_conda, ignore = "needs conda-forge packages: see scripts/install-test-deps")]

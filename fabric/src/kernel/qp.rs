@@ -86,10 +86,11 @@ fn check_caps(caps: QpCaps, limits: &Limits, receives: bool) -> Result<(), VerbE
     Ok(())
 }
 
-/// The queues for the capabilities asked for. Like a ConnectX's, a gather list's room also takes inline data.
+/// The queues for the capabilities asked for. Like a ConnectX's, a gather list has whole blocks of 64 bytes, which
+/// also take inline data: rdma_xclient sends inline without asking for any.
 fn layout(caps: QpCaps, limits: &Limits, receives: bool) -> (SqSpec, Option<RqSpec>) {
     let max_sge = caps.max_send_sge.max(1);
-    let max_inline = caps.max_inline_data.max((max_sge * 16 - 4).min(limits.max_inline_data));
+    let max_inline = caps.max_inline_data.max(((max_sge * 16).next_multiple_of(64) - 4).min(limits.max_inline_data));
     let send = SqSpec { offset: 0, capacity: queue_depth(caps.max_send_wr, limits.max_qp_wr), max_sge, max_inline };
     let capacity = queue_depth(caps.max_recv_wr, limits.max_qp_wr);
     (send, receives.then_some(RqSpec { offset: 0, capacity, max_sge: caps.max_recv_sge.max(1), shared: false }))
