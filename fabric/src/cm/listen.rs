@@ -158,7 +158,7 @@ impl ConnectionManager {
         (id.state, id.options.reuse_address) = (State::Listening, false);
         id.backlog = if (1..=MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
         let node = id.node;
-        for requester in std::mem::take(&mut self.tables(node).early) {
+        for requester in self.held_for(node) {
             self.resend(requester, host);
         }
         Ok(())
@@ -204,7 +204,7 @@ impl ConnectionManager {
         let key = match self.find_listener(&request, sender, topology) {
             Ok(key) => key,
             Err(Rejection { reason: Reason::NoListener, .. }) if self.may_be_early(sender, &request, host) => {
-                return self.hold(from, request.port.device.node, host);
+                return self.hold(from, host);
             }
             Err(rejection) => return self.rejected(from, rejection, host),
         };
@@ -245,15 +245,21 @@ impl ConnectionManager {
         }
     }
 
-    /// Keeps a request on its way until something on `node` listens.
-    fn hold(&mut self, from: Key, node: NodeId, host: &dyn Host) {
+    /// Keeps a request on its way until something listens at its destination.
+    fn hold(&mut self, from: Key, host: &dyn Host) {
         let id = &mut self.ids[from];
         let deadline = *id.held_until.get_or_insert(host.now() + timers::HEAD_START);
         id.unsent = Some(Message::Request);
         self.arm_until(from, deadline, String::new());
-        let early = &mut self.nodes.entry(node).or_default().early;
-        early.retain(|key| self.ids.get(*key).is_some_and(|id| id.state == State::RequestSent));
-        early.insert(from);
+    }
+
+    /// The ids whose requests wait for a listener on `node`, oldest first.
+    fn held_for(&self, node: NodeId) -> Vec<Key> {
+        let is_held = |(deadline, key): &&(_, Key)| {
+            let id = &self.ids[*key];
+            id.held_until == Some(*deadline) && id.remote.is_some_and(|port| port.device.node == node)
+        };
+        self.timers.iter().filter(is_held).map(|(_, key)| *key).collect()
     }
 
     /// Fetching a request makes room in the backlog for the next that waits.

@@ -64,8 +64,6 @@ struct NodeTables {
     ids: Handles<Key>,
     memberships: Handles<Membership>,
     ports: Ports,
-    /// The ids whose requests wait for a listener here.
-    early: BTreeSet<Key>,
 }
 
 impl ConnectionManager {
