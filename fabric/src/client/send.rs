@@ -253,14 +253,13 @@ impl SendBatch<'_> {
             idle::reset();
             return control::call(context.connection(), &Request::Posted(requester.handle)).map(drop);
         }
+        let mut drained = false;
         if queue.try_hold(Holder::Owner) {
-            let drained = self.poster.run(context, requester);
+            drained = self.poster.run(context, requester);
             queue.let_go();
-            idle::reset();
-            if drained {
-                return Ok(());
-            }
         }
-        if queue.set_scheduled(true) { Ok(()) } else { context.ring(Doorbell::Send(requester.handle)) }
+        // Only now, so that the message does not wait for it.
+        idle::reset();
+        if drained || queue.set_scheduled(true) { Ok(()) } else { context.ring(Doorbell::Send(requester.handle)) }
     }
 }
