@@ -113,8 +113,11 @@ static void *poll_then_take(void *stop)
 	struct rdma_cm_event *event;
 
 	/* librdmacm turns the event into ADDR_ERROR if the id is gone when it asks for the address. */
-	while (poll(files, 2, -1) > 0 && !files[0].revents)
-		EXPECT(!rdma_get_cm_event(channel, &event) && !rdma_ack_cm_event(event));
+	while (poll(files, 2, -1) > 0 && !files[0].revents) {
+		EXPECT(!rdma_get_cm_event(channel, &event));
+		EXPECT(event->event == RDMA_CM_EVENT_ADDR_RESOLVED || event->event == RDMA_CM_EVENT_ADDR_ERROR);
+		rdma_ack_cm_event(event);
+	}
 	return NULL;
 }
 
