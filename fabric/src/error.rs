@@ -13,13 +13,15 @@ pub struct VerbError {
     pub cause: String,
     /// Whether the kernel has seen it, and so has explained it if asked to.
     pub from_kernel: bool,
+    /// Whether the emulator itself has run short, so that the errno alone would blame the program.
+    pub is_own_shortage: bool,
 }
 
 impl VerbError {
     /// An error from its parts.
     #[cold]
     pub fn new(errno: i32, cause: impl Into<String>) -> Self {
-        Self { errno, cause: cause.into(), from_kernel: false }
+        Self { errno, cause: cause.into(), from_kernel: false, is_own_shortage: false }
     }
 
     /// Keeps the making of an error, and the values that it spills to the stack, out of its caller's code.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fabric::VerbError;
 
@@ -14,12 +15,28 @@ pub fn guard<T>(body: impl FnOnce() -> Result<T, VerbError>) -> Result<T, c_int>
         (errno, *errno)
     };
     let result = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(result) => result.map_err(|error| error.errno),
+        Ok(result) => result.map_err(into_errno),
         Err(_) => Err(libc::EIO),
     };
     // SAFETY: as above.
     unsafe { *errno = *result.as_ref().err().unwrap_or(&saved) };
     result
+}
+
+#[cold]
+fn into_errno(error: VerbError) -> c_int {
+    if error.is_own_shortage {
+        complain_of_shortage(format_args!("{}", error.cause));
+    }
+    error.errno
+}
+
+/// As [`complain`], but once in a process: a program that retries meets the same shortage again.
+pub fn complain_of_shortage(message: std::fmt::Arguments<'_>) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if !SAID.swap(true, Relaxed) {
+        complain(message);
+    }
 }
 
 /// Tells the user that the library can't work. Nothing else is printed unasked.

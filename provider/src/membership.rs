@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fabric::VerbError;
 use fabric::control::{self, Connection, FileKind, Reply, Request};
@@ -29,11 +28,10 @@ pub fn current() -> Option<&'static Membership> {
 impl Membership {
     /// Opens a file of this node's kernel.
     pub fn open(&self, kind: FileKind) -> Result<Connection, VerbError> {
-        static SAID: AtomicBool = AtomicBool::new(false);
         Connection::open(&self.directory, kind, &self.node).inspect_err(|error| {
             // libibverbs goes on to look in /dev/char, and reports that as ENOENT.
-            if error.errno == libc::EMFILE && !SAID.swap(true, Relaxed) {
-                crate::edge::complain(format_args!("can't open a device file: {}", error.cause));
+            if error.errno == libc::EMFILE {
+                crate::edge::complain_of_shortage(format_args!("can't open a device file: {}", error.cause));
             }
         })
     }

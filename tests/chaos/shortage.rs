@@ -8,13 +8,17 @@ fn a_client_out_of_descriptors_is_told_so_and_can_still_send() {
     run_case("chaos_descriptors", "*").assert_success().assert_printed("Too many open files");
 }
 
+/// The limit decides which call of a filler meets it, so the range is wider than what one filler takes.
 #[test]
 fn a_supervisor_out_of_descriptors_says_so_and_serves_on() {
-    Fabric::new("ib-pair")
-        .client_with("chaos_descriptors", "cc", &["rig.c", "-libverbs"])
-        .outside("ulimit -n 100; fakeverbs run -- chaos_descriptors --only fill_the_supervisor")
-        .assert_success()
-        .assert_printed("the fabric's supervisor has used its 100 descriptors; raise `ulimit -n`");
+    let fabric = Fabric::new("ib-pair").client_with("chaos_descriptors", "cc", &["rig.c", "-libverbs"]);
+    for limit in 96..128 {
+        let outcome = fabric
+            .outside(&format!("ulimit -n {limit}; fakeverbs run -- chaos_descriptors --only fill_the_supervisor"));
+        let cause = format!("the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
+        let refusals: Vec<&str> = outcome.assert_success().stderr.split_terminator("refused\n").collect();
+        assert!(refusals.len() == 3 && refusals.iter().all(|said| said.contains(&cause)), "{outcome}");
+    }
 }
 
 /// Raises `limit` step by step until `ibv_devinfo` works. Until then each run must fail and name one of `causes`.

@@ -71,6 +71,7 @@ ROLE(filler) {
     while (context && channels < 16 && ibv_create_comp_channel(context)) channels++;
     /* Discovery needs the supervisor too, and ends with an empty list. */
     int error = channels == 16 ? 0 : devices && *devices ? errno : EMFILE;
+    if (error) fputs("refused\n", stderr);
     tell(parent, &error, sizeof error);
     readable_within(parent, DEADLINE_MS);
 }

@@ -33,10 +33,12 @@ impl Descriptors {
 
 /// The table has holes, so only taking the spare descriptors shows that they are there.
 fn check_room(any: &OwnedFd) -> Result<(), VerbError> {
+    if (0..SPARE_DESCRIPTORS).map(|_| any.try_clone()).collect::<Result<Vec<_>, _>>().is_ok() {
+        return Ok(());
+    }
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-    let room = (0..SPARE_DESCRIPTORS).map(|_| any.try_clone()).collect::<Result<Vec<_>, _>>().is_ok();
-    require!(room, EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
-    Ok(())
+    let error = verb_error!(EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
+    Err(VerbError { is_own_shortage: true, ..error })
 }
 
 impl Kernel {
