@@ -69,6 +69,20 @@ fn a_device_node_that_cannot_be_opened_is_a_fault() {
 }
 
 #[test]
+fn a_device_that_fails_to_open_is_a_fault_with_its_errno() {
+    let script = format!("fakeverbs fault fail-verb node1 open_device EIO; {DOCTOR}");
+    assert_faults(&Fabric::new("ib-pair").script(&script), &["open-fails fake0"]).assert_printed("I/O error");
+}
+
+#[test]
+fn a_container_that_was_not_given_rdma_cm_is_told_so() {
+    let inside =
+        format!("mkdir given; cp -a /dev/infiniband/uverbs0 given; mount --bind given /dev/infiniband; {DOCTOR}");
+    let outcome = Fabric::new("ib-pair").script(&format!("unshare -Urm bash -ec {}", quote(&inside)));
+    assert_faults(&outcome, &["no-rdma-cm rdma_cm"]).assert_printed("modprobe rdma_ucm");
+}
+
+#[test]
 fn the_report_leads_from_a_netdev_to_its_device() {
     let outcome = Fabric::new("netdev-name").script("fakeverbs doctor");
     let lines: Vec<_> =
@@ -135,6 +149,19 @@ fn missing_kernel_modules_are_named() {
     assert_eq!(kinds(on_host("rm -r sys/class/infiniband/*").assert_printed("modprobe mlx4_ib")), ["no-devices"]);
     let no_uverbs = on_host("rm -r sys/class/infiniband_verbs sys/class/infiniband/mlx4_0/device/infiniband_verbs");
     assert_eq!(kinds(no_uverbs.assert_printed("modprobe ib_uverbs")), ["no-uverbs"]);
+}
+
+#[test]
+fn a_libibverbs_that_is_missing_is_told_from_one_that_crashes() {
+    let missing = on_host("mount --bind null $(cc -print-file-name=libibverbs.so.1)");
+    assert_eq!(kinds(missing.assert_printed("install libibverbs1")), ["no-libibverbs"]);
+    let crashing = on_host(
+        "echo '__attribute__((constructor)) void crash(void) { __builtin_abort(); }' >crash.c
+        cc -shared -fPIC crash.c -o libibverbs.so.1
+        ulimit -c 0
+        export LD_LIBRARY_PATH=$PWD",
+    );
+    assert_eq!(kinds(crashing.assert_printed("SIGABRT")), ["libibverbs-fails"]);
 }
 
 #[test]
