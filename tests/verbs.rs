@@ -86,6 +86,16 @@ fn processes_share_queues_fork_and_stay_passive() {
 }
 
 #[test]
+fn a_drained_queue_pair_moves_to_another_port() {
+    let topology = "[[node]]\nname = 'node1'\ndevice = [{ name = 'fake0', port = [{}, {}] }]";
+    let outcome =
+        with_cases(Fabric::from_toml(topology), "verbs_queues").script("verbs_queues --only change_port_in_sqd");
+    let ports = &outcome.assert_success().status().nodes[0].devices[0].ports;
+    let traffic: Vec<_> = ports.iter().map(|port| (port.tx_bytes, port.rx_bytes)).collect();
+    assert_eq!(traffic, [(100 + 4000, 100 + 2000), (2000, 4000)]);
+}
+
+#[test]
 fn iwarp_has_its_own_restrictions() {
     with_cases(Fabric::new("iwarp-pair"), "verbs_iwarp").script("verbs_iwarp").assert_success();
 }

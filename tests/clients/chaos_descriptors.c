@@ -20,15 +20,6 @@ static void set_limit(rlim_t soft) {
     OK(setrlimit(RLIMIT_NOFILE, &limit));
 }
 
-static void transfer(struct side *from, struct side *to, unsigned seed) {
-    fill(from->buffer, 5000, seed);
-    post_recv(to, 0, 5000);
-    post(from, IBV_WR_SEND, 0, 5000);
-    COMPLETES(from->send_cq, IBV_WC_SUCCESS);
-    COMPLETES(to->recv_cq, IBV_WC_SUCCESS);
-    CHECK(is_filled(to->buffer, 5000, seed));
-}
-
 CASE(opening_a_device_at_the_limit_fails_and_leaks_nothing) {
     struct ibv_device *device = *MADE(ibv_get_device_list(NULL));
     OK(ibv_close_device(MADE(ibv_open_device(device))));
@@ -55,7 +46,7 @@ CASE(sending_at_the_limit_needs_no_descriptor) {
         while ((taken[count] = dup(0)) >= 0) count++;
         REFUSED(ibv_alloc_pd(a.pd->context), EMFILE);
         for (int i = 0; i < spare; i++) close(taken[--count]);
-        transfer(&a, &b, spare);
+        send_checked(&a, &b, 5000, spare);
         while (count) close(taken[--count]);
         close_side(&a);
         close_side(&b);
@@ -87,8 +78,8 @@ ROLE(fill_the_supervisor) {
         hear(sockets[count], &error, sizeof error);
         if (error) CHECK(is_shortage(error)), refusals++;
     }
-    transfer(&a, &b, 1);
+    send_checked(&a, &b, 5000, 1);
     while (count--) close(sockets[count]), reap(pids[count]);
     pair(&a, &b, IBV_QPT_RC);
-    transfer(&a, &b, 2);
+    send_checked(&a, &b, 5000, 2);
 }

@@ -276,6 +276,15 @@ uint64_t post_recv(struct side *side, size_t offset, uint32_t length) {
     return side->posted;
 }
 
+void send_checked(struct side *from, struct side *to, uint32_t length, unsigned seed) {
+    fill(from->buffer, length, seed);
+    post_recv(to, 0, length);
+    post(from, IBV_WR_SEND, 0, length);
+    COMPLETES(from->send_cq, IBV_WC_SUCCESS);
+    COMPLETES(to->recv_cq, IBV_WC_SUCCESS);
+    CHECK(is_filled(to->buffer, length, seed));
+}
+
 static uint8_t pattern(size_t position, unsigned seed) { return 1 + (position * 7 + position / 255 + seed * 31) % 255; }
 
 void fill(void *data, size_t size, unsigned seed) {

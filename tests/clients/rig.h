@@ -155,6 +155,8 @@ struct ibv_sge span(const struct side *side, size_t offset, uint32_t length);
 /* These two must succeed, and return the wr_id. A receive goes to `init.srq` if there is one. */
 uint64_t post(struct side *side, enum ibv_wr_opcode opcode, size_t offset, uint32_t length);
 uint64_t post_recv(struct side *side, size_t offset, uint32_t length);
+/* Sends the pattern of `seed`, waits for both completions and checks what arrived. */
+void send_checked(struct side *from, struct side *to, uint32_t length, unsigned seed);
 
 /* A pattern without zeroes, which depends on the seed and the position. */
 void fill(void *data, size_t size, unsigned seed);

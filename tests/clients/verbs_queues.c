@@ -160,6 +160,31 @@ CASE(sqd_finishes_what_has_begun_and_holds_the_rest) {
     CHECK_EQ(COMPLETES(a.send_cq, IBV_WC_SUCCESS).wr_id, 3);
 }
 
+static void change_while_drained(struct side *side, int mask) {
+    move_to(side, IBV_QPS_SQD);
+    OK(ibv_modify_qp(side->qp, &side->attr, IBV_QP_STATE | mask));
+    side->attr.qp_state = IBV_QPS_RTS;
+    OK(ibv_modify_qp(side->qp, &side->attr, IBV_QP_STATE));
+}
+
+/* For an InfiniBand device with two ports. */
+ROLE(change_port_in_sqd) {
+    struct side a, b;
+    struct ibv_device_attr device;
+    pair(&a, &b, IBV_QPT_RC);
+    OK(ibv_query_device(a.context, &device));
+    CHECK(device.device_cap_flags & IBV_DEVICE_CHANGE_PHY_PORT);
+    send_checked(&a, &b, 100, 1);
+
+    OK(ibv_query_port(a.context, 2, &a.port));
+    a.attr.port_num = a.attr.ah_attr.port_num = 2;
+    change_while_drained(&a, IBV_QP_PORT | IBV_QP_AV);
+    b.attr.ah_attr.dlid = a.port.lid;
+    change_while_drained(&b, IBV_QP_AV);
+    send_checked(&a, &b, 2000, 2);
+    send_checked(&b, &a, 4000, 3);
+}
+
 /* A pair whose b receives on a queue of 3 entries. */
 static void pair_with_small_cq(struct side *a, struct side *b) {
     open_pair(a, b);
