@@ -23,10 +23,11 @@ static void set_limit(rlim_t soft) {
 CASE(opening_a_device_at_the_limit_fails_and_leaks_nothing) {
     struct ibv_device *device = *MADE(ibv_get_device_list(NULL));
     OK(ibv_close_device(MADE(ibv_open_device(device))));
-    int used = open_descriptors(), spare = 0;
+    int used = open_descriptors(), first_free = dup(0), spare = 0;
+    OK(close(first_free));
     for (;; spare++) {
         note("%d spare", spare);
-        set_limit(used + spare);
+        set_limit(first_free + spare);
         struct ibv_context *context = ibv_open_device(device);
         if (context) break;
         CHECK(is_shortage(errno));

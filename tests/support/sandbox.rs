@@ -122,13 +122,8 @@ impl Sandbox {
         if geteuid().is_root() {
             command.uid(self.user.0).gid(self.user.1);
         }
-        // A test run in the background, or under nohup, ignores these, and a shell can't undo that.
-        let heeded = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP];
-        // SAFETY: `signal` is async-signal-safe, and the default action runs no code.
-        unsafe {
-            command
-                .pre_exec(move || Ok(heeded.into_iter().try_for_each(|it| signal(it, SigHandler::SigDfl).map(drop))?))
-        };
+        // SAFETY: `forget_the_runner` only makes system calls.
+        unsafe { command.pre_exec(|| Ok(forget_the_runner()?)) };
         if confinement != Confinement::None {
             let maps = [self.user.0, self.user.1].map(|id| format!("{id} {id} 1"));
             // SAFETY: `confine` only makes system calls: it allocates nothing and takes no lock.
@@ -154,6 +149,16 @@ fn ordinary_user() -> (u32, u32) {
     // Inside a user namespace root's files show as nobody's, so as `nobody` a test would seem to own them.
     let user = ["daemon", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
     user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).expect("no ordinary user to run the tests as")
+}
+
+/// Drops what whoever runs the tests has passed down, so that a script starts the same way everywhere.
+fn forget_the_runner() -> nix::Result<()> {
+    // SAFETY: the call takes no pointer and closes nothing before the `exec`. Linux before 5.11 refuses it.
+    unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    // A test run in the background, or under nohup, ignores these, and a shell can't undo that.
+    let heeded = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP];
+    // SAFETY: the default action runs no code.
+    heeded.into_iter().try_for_each(|it| unsafe { signal(it, SigHandler::SigDfl) }.map(drop))
 }
 
 fn confine(confinement: Confinement, uid_map: &str, gid_map: &str) -> nix::Result<()> {
