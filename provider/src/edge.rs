@@ -23,6 +23,22 @@ pub fn guard<T>(body: impl FnOnce() -> Result<T, VerbError>) -> Result<T, c_int>
     result
 }
 
+/// Runs code that is free to allocate, panic and talk to the supervisor. A cancellation waits until it is over,
+/// because one that met `catch_unwind` would abort the process.
+pub fn serve<T>(body: impl FnOnce() -> Result<T, VerbError>) -> Result<T, c_int> {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C-unwind" {
+        fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
+    }
+    let mut state = 0;
+    // SAFETY: the state is a valid one, and so is the pointer.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
+    let result = guard(body);
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    result
+}
+
 #[cold]
 fn into_errno(error: VerbError) -> c_int {
     if error.is_own_shortage {

@@ -1,8 +1,12 @@
 //! `libfakeverbs.so`: a libibverbs driver, and the kernel's side of the RDMA device files.
+//!
+//! A module uses only those below it. From the top: `hooks`, `preload`, `boundary`, `driver`, `verbs`, `membership`,
+//! `edge`, and `ground` with `sys`.
 
 mod boundary;
 mod driver;
 mod edge;
+mod ground;
 mod hooks;
 mod membership;
 mod preload;

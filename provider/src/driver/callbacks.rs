@@ -77,7 +77,7 @@ pub fn register(layout: Layout) {
 ///
 /// # Safety
 /// The driver claimed `device`.
-pub unsafe fn layout_of(device: *const ibv_device) -> &'static Layout {
+unsafe fn layout_of(device: *const ibv_device) -> &'static Layout {
     // SAFETY: `verbs_device` keeps the driver's address right after its `ibv_device`, as measuring confirmed.
     unsafe { &(*device.add(1).cast::<*const Driver>().read()).layout }
 }
@@ -131,7 +131,8 @@ unsafe extern "C" fn alloc_context(device: *mut ibv_device, cmd_fd: c_int, _priv
         // SAFETY: the context is initialised and has its tail; after a failure nobody else knows of it.
         unsafe {
             (layout.entry.set_ops)(start, &table);
-            let opened = verbs::open_context(start.byte_add(layout.context_offset).cast(), cmd_fd);
+            let opened =
+                verbs::open_context(start.byte_add(layout.context_offset).cast(), cmd_fd, layout.qp_mask_offset);
             opened.map(|()| start).inspect_err(|_| release(layout, start))
         }
     });

@@ -6,10 +6,10 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 
+use super::DRIVER_ID;
 use super::library::Library;
-use super::{DRIVER_ID, QP_SIZE};
 use crate::sys::{self, ibv_context, ibv_context_ops, ibv_device, verbs_context};
-use crate::verbs::Op;
+use crate::verbs::{Op, QP_EXTENDED, QP_SIZE};
 
 /// More members than `verbs_context_ops` has in any release. rdma-core 65 has 91.
 pub const MAX_OPS: usize = 256;
@@ -19,9 +19,6 @@ pub type OpsTable = [usize; MAX_OPS];
 
 /// The zeroed bytes after an `ibv_device`, for the private members of `verbs_device`.
 pub const DEVICE_TAIL: usize = 256;
-
-/// `VERBS_QP_EX`, in `verbs_qp.comp_mask`.
-pub const QP_EXTENDED: u32 = 1 << 1;
 
 /// More bytes than `verbs_context` has in any release.
 const ROOMY_CONTEXT: usize = 4096;
@@ -180,12 +177,12 @@ impl ScratchContext<'_> {
     }
 }
 
-/// Measures a library, or says what made no sense.
-pub fn measure(library: &Library) -> Result<Layout, String> {
+/// Measures a library, or says what made no sense. Every `verbs_device_ops` starts with the same `device_ops_head` bytes.
+pub fn measure(library: &Library, device_ops_head: usize) -> Result<Layout, String> {
     let entry = entry_points(library).ok_or("it has no driver interface that fakeverbs knows")?;
     // SAFETY: the function is not called.
     let has_import = unsafe { library.function::<extern "C" fn()>("ibv_import_device") }.is_some();
-    let uninit_device = super::callbacks::DEVICE_OPS_HEAD / WORD + usize::from(has_import) + 1;
+    let uninit_device = device_ops_head / WORD + usize::from(has_import) + 1;
     let device_ops = marking(uninit_device);
     let mut device = ScratchDevice { public: Default::default(), ops: &device_ops, tail: [0; DEVICE_TAIL] };
     let device = (&raw mut device).cast::<ibv_device>();

@@ -8,8 +8,10 @@ use fabric::{VerbError, verb_error};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
-use super::descriptor::Role;
-use super::{fail, interpose, serve, setting, stand_in};
+use super::{interpose, stand_in};
+use crate::edge::serve;
+use crate::ground::descriptor::Role;
+use crate::ground::{fail, setting};
 use crate::preload::ifreq;
 use crate::{boundary, membership, sys};
 

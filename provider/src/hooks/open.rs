@@ -5,11 +5,14 @@ use std::ffi::{c_char, c_int, c_uint};
 use fabric::control::Request;
 use libc::{AT_FDCWD, DIR, FILE};
 
-use super::descriptor::DIRECTORIES;
-use super::path::{self, PathBuffer, components};
-use super::{Outcome, announce_discovery, bytes, device, fail, interpose, keeping_errno, serve, setting};
+use super::redirect::{locating, redirected};
+use super::{announce_discovery, device, interpose};
+use crate::edge::serve;
+use crate::ground::descriptor::DIRECTORIES;
+use crate::ground::path::{self, PathBuffer, components};
+use crate::ground::{Outcome, bytes, fail, keeping_errno, setting};
 use crate::membership;
-use crate::preload::overlay::{Located, Owner};
+use crate::preload::overlay::{self, Located, Owner};
 use crate::preload::{entrance, identity, listing};
 
 /// What an open file is to the caller.
@@ -107,7 +110,7 @@ unsafe fn open_on_node<T: Handle>(at: c_int, path: *const c_char, flags: c_int, 
     let follow =
         flags & libc::O_NOFOLLOW == 0 && flags & (libc::O_CREAT | libc::O_EXCL) != libc::O_CREAT | libc::O_EXCL;
     // SAFETY: the caller's promise.
-    unsafe { path::locating(at, path, follow, open) }
+    unsafe { locating(at, path, follow, open) }
 }
 
 /// The absolute form of a path that exists in one of the trees of a node made of mounts.
@@ -117,7 +120,7 @@ unsafe fn open_on_node<T: Handle>(at: c_int, path: *const c_char, flags: c_int, 
 unsafe fn mounted(at: c_int, path: *const c_char) -> Option<PathBuffer> {
     // SAFETY: the caller's promise.
     let name = unsafe { bytes(path) };
-    let mut absolute = if name.starts_with(b"/") { PathBuffer::new() } else { path::directory(at)? };
+    let mut absolute = if name.starts_with(b"/") { PathBuffer::new() } else { overlay::directory(at)? };
     for name in components(name) {
         let parent = absolute.as_bytes().iter().rposition(|byte| *byte == b'/').unwrap_or(0);
         if name == b".." {
@@ -214,7 +217,7 @@ interpose! {
     fn freopen, freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE =
         |next| match bytes(mode) {
             [b'r', rest @ ..] if !rest.contains(&b'+') => {
-                path::redirected(AT_FDCWD, path, true, |path| next(path, mode, stream))
+                redirected(AT_FDCWD, path, true, |path| next(path, mode, stream))
             }
             _ => next(path, mode, stream),
         };

@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 
-use super::descriptor::Role;
-use super::{announce_discovery, fail, interpose, setting, stand_in};
+use super::{announce_discovery, interpose, stand_in};
+use crate::ground::descriptor::Role;
+use crate::ground::{fail, setting};
 use crate::preload::endpoint::Endpoint;
 use crate::preload::sockets::{self, End, Route, given};
 use crate::preload::{self, netdev};

@@ -8,9 +8,9 @@ use std::ffi::c_int;
 use fabric::{VerbError, verb_error};
 use nix::errno::Errno;
 
-use super::descriptor::{Role, set_option};
-use super::serve;
 use crate::boundary;
+use crate::edge::serve;
+use crate::ground::descriptor::{Role, set_option};
 use crate::preload::routing;
 
 const ADDRESS_SIZE: usize = size_of::<libc::sockaddr_nl>();

@@ -4,9 +4,10 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use libc::AT_FDCWD;
 
-use super::descriptor::Role;
-use super::path::redirected;
-use super::{interpose, setting};
+use super::interpose;
+use super::redirect::{follows, redirected};
+use crate::ground::descriptor::Role;
+use crate::ground::setting;
 
 /// Sysfs and netlink give every device file the number of `/dev/null`.
 const MAJOR: c_uint = 1;
@@ -32,35 +33,6 @@ unsafe fn disguise(fd: c_int, status: *mut libc::stat, result: c_int) -> c_int {
         }
     }
     result
-}
-
-/// Whether the flags of an `*at` function ask to follow a final link.
-pub fn follows(flags: c_int) -> bool {
-    flags & libc::AT_SYMLINK_NOFOLLOW == 0
-}
-
-/// A function that glibc before 2.33 has only in its static part, where this library's own calls no longer find it.
-pub fn substitute(name: &str) -> Option<usize> {
-    unsafe extern "C" fn at(at: c_int, path: *const c_char, status: *mut libc::stat, flags: c_int) -> c_int {
-        // SAFETY: the arguments are those of the system call.
-        unsafe { libc::syscall(libc::SYS_newfstatat, at, path, status, flags) as c_int }
-    }
-    unsafe extern "C" fn named<const FLAGS: c_int>(path: *const c_char, status: *mut libc::stat) -> c_int {
-        // SAFETY: as above.
-        unsafe { at(AT_FDCWD, path, status, FLAGS) }
-    }
-    unsafe extern "C" fn opened(fd: c_int, status: *mut libc::stat) -> c_int {
-        // SAFETY: as above.
-        unsafe { libc::syscall(libc::SYS_fstat, fd, status) as c_int }
-    }
-    let function = match name.trim_end_matches("64") {
-        "stat" => named::<0> as *const (),
-        "lstat" => named::<{ libc::AT_SYMLINK_NOFOLLOW }> as *const (),
-        "fstat" => opened as *const (),
-        "fstatat" => at as *const (),
-        _ => return None,
-    };
-    Some(function as usize)
 }
 
 // Programs built against glibc before 2.33 call the `__xstat` spellings.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
 
-use crate::hooks::keeping_errno;
+use crate::ground::keeping_errno;
 
 /// An address and a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::hooks::keeping_errno;
+use crate::ground::keeping_errno;
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;

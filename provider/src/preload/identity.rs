@@ -1,6 +1,6 @@
-//! Who the node is: its host name, and the files in `/etc` and `/proc` that differ between hosts.
+//! Who the node is: the files in `/etc` and `/proc` that differ between hosts.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::fs::File;
 use std::io::{Seek, Write};
 use std::net::IpAddr;
@@ -11,9 +11,9 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::endpoint::is_link_local;
 use super::netdev::{self, Interface};
-use super::{fill, is_active, table};
-use crate::hooks::path::PathBuffer;
-use crate::hooks::{fail, interpose, serve, setting};
+use crate::edge::serve;
+use crate::ground::path::PathBuffer;
+use crate::ground::setting;
 
 /// Opens the node's own version of a file, if it has one. The result is that of `open`.
 #[inline]
@@ -86,36 +86,4 @@ fn ipv6_addresses(interfaces: &[Interface]) -> String {
         }
     }
     text
-}
-
-/// # Safety
-/// The arguments are those of a call to `gethostname`.
-unsafe fn host_name(buffer: *mut c_char, room: usize) -> c_int {
-    for (position, byte) in setting::NODE.bytes().chain([0]).take(room).enumerate() {
-        // SAFETY: the caller's promise.
-        unsafe { buffer.add(position).write(byte as c_char) };
-    }
-    if setting::NODE.bytes().count() < room { 0 } else { fail(libc::ENAMETOOLONG) }
-}
-
-interpose! {
-    fn uname(system: *mut libc::utsname) -> c_int = |next| {
-        let result = next(system);
-        if result == 0 && is_active() {
-            fill(&mut (*system).nodename, setting::NODE.bytes());
-        }
-        result
-    };
-    fn gethostname(buffer: *mut c_char, room: usize) -> c_int =
-        |next| if is_active() { host_name(buffer, room) } else { next(buffer, room) };
-    fn __gethostname_chk(buffer: *mut c_char, room: usize, size: usize) -> c_int =
-        |next| if room <= size && is_active() { host_name(buffer, room) } else { next(buffer, room, size) };
-    fn gethostid() -> i64 = |next| {
-        let address = table::known().and_then(|known| known.own.entries().find(|entry| !entry.is_wildcard()));
-        match address.map(|entry| entry.address()) {
-            // glibc's own recipe, where /etc/hostid is missing.
-            Some(IpAddr::V4(ip)) => i32::from_ne_bytes(ip.octets()).rotate_left(16).into(),
-            _ => next(),
-        }
-    };
 }

@@ -6,9 +6,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use libc::{ifconf, ifreq};
 
 use super::endpoint::{Endpoint, option};
-use super::fill;
 use super::netdev::{self, Interface, QUEUE_LENGTH};
-use crate::hooks::{fail, setting};
+use crate::ground::{fail, fill, setting};
 
 /// The requests about routes, interfaces and neighbours. None may reach the host's interface of the same name.
 const REQUESTS: std::ops::RangeInclusive<c_ulong> = libc::SIOCADDRT..=0x89ff;

@@ -8,8 +8,8 @@ use fabric::address::Gid;
 use fabric::topology::InterfaceAddress;
 
 use super::table;
-use crate::hooks::path::PathBuffer;
-use crate::hooks::serve;
+use crate::edge::serve;
+use crate::ground::path::PathBuffer;
 
 /// One interface.
 pub struct Interface {

@@ -2,10 +2,9 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::hooks::path::{self, PathBuffer, components, read_link, starts_in_tree};
-
-/// What lies between the fabric's directory and a node's name in `fabric::control::node_root`.
-pub const NODES: &[u8] = b"/nodes/";
+use super::entrance;
+use crate::ground::descriptor::DIRECTORIES;
+use crate::ground::path::{self, NODES, PathBuffer, components, read_link, starts_in_tree};
 
 /// The directories that show the entries of both the node and the host. Any other belongs to one of the two.
 const MERGED: [&[u8]; 11] = [
@@ -49,6 +48,19 @@ pub fn visible(real: &[u8]) -> &[u8] {
     (0..real.len()).find_map(inside).filter(|rest| !is_half(rest)).unwrap_or(real)
 }
 
+/// The name that programs know for the directory `at`. Whether it is the node's is noted for the next time.
+pub fn directory(at: c_int) -> Option<PathBuffer> {
+    let mut path = PathBuffer::of_directory(at);
+    if let Some(path) = &mut path {
+        let hidden = path.as_bytes().len() - visible(path.as_bytes()).len();
+        if hidden > 0 && entrance::is_through_node(at) {
+            path.drop_front(hidden);
+        }
+    }
+    DIRECTORIES.learn(at, path.as_ref().is_some_and(|path| starts_in_tree(path.as_bytes())));
+    path
+}
+
 /// Whose file a path names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -76,7 +88,7 @@ pub fn locate(at: c_int, path: &[u8], follow: bool) -> Result<Option<Located>, c
     let root_length = root.as_bytes().len();
     let mut located = Located { path: root, root_length, claim: None, special: [0; 64], links_followed: 0 };
     if !path.starts_with(b"/") {
-        let Some(base) = path::directory(at) else { return Ok(None) };
+        let Some(base) = directory(at) else { return Ok(None) };
         let base = base.as_bytes();
         let reaches_root = components(path).take_while(|name| *name == b"..").count() >= components(base).count();
         if starts_in_tree(base) {

@@ -10,9 +10,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use fabric::loopback::{Entry, PORTS_NAME};
 
 use super::endpoint::{Endpoint, option};
-use crate::hooks::descriptor::set_option;
-use crate::hooks::keeping_errno;
-use crate::hooks::path::{PathBuffer, read_link};
+use crate::ground::descriptor::set_option;
+use crate::ground::keeping_errno;
+use crate::ground::path::{PathBuffer, read_link};
 
 /// A port of one node, for one protocol and IP version.
 #[derive(Clone, Copy)]

@@ -12,8 +12,8 @@ use libc::{sockaddr, socklen_t};
 use super::endpoint::{Endpoint, is_link_local, option};
 use super::ports::Port;
 use super::table::{self, Addresses};
-use crate::hooks::descriptor::{set_option, set_tag, tag};
-use crate::hooks::{fail, keeping_errno, setting};
+use crate::ground::descriptor::{set_option, set_tag, tag};
+use crate::ground::{fail, keeping_errno, setting};
 
 const ANY_V4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 const ANY_V6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);

@@ -4,11 +4,10 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fabric::loopback::{TABLE_NAME, Table};
-use libc::uid_t;
 use nix::errno::Errno;
 
-use crate::hooks::path::PathBuffer;
-use crate::hooks::{interpose, keeping_errno, setting};
+use crate::ground::path::PathBuffer;
+use crate::ground::{keeping_errno, setting};
 
 static START: AtomicUsize = AtomicUsize::new(0);
 static LENGTH: AtomicUsize = AtomicUsize::new(0);
@@ -65,17 +64,4 @@ fn map() -> Result<(), c_int> {
         libc::syscall(libc::SYS_close, fd);
         mapped
     }
-}
-
-/// A daemon that gives up root can't enter the fabric's directory any more, so the table is mapped before.
-fn before_losing_access(change_user: impl FnOnce() -> c_int) -> c_int {
-    known();
-    change_user()
-}
-
-interpose! {
-    fn setuid, seteuid(user: uid_t) -> c_int = |next| before_losing_access(|| next(user));
-    fn setreuid(real: uid_t, effective: uid_t) -> c_int = |next| before_losing_access(|| next(real, effective));
-    fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int =
-        |next| before_losing_access(|| next(real, effective, saved));
 }

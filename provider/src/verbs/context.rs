@@ -18,6 +18,8 @@ pub const CONTEXT_TAIL: usize = 64;
 struct Tail {
     client: Arc<Context>,
     events: &'static EventFile,
+    /// Where `comp_mask` lies in the `verbs_qp` of the libibverbs that opened the context.
+    qp_mask_offset: usize,
 }
 
 const _: () = assert!(size_of::<Tail>() <= CONTEXT_TAIL);
@@ -83,11 +85,15 @@ pub fn fatal_event_is_due(fd: c_int) -> Option<bool> {
 ///
 /// # Safety
 /// `context` is initialised by libibverbs and is followed by [`CONTEXT_TAIL`] bytes.
-pub unsafe fn open_context(context: *mut sys::ibv_context, cmd_fd: c_int) -> Result<(), VerbError> {
+pub unsafe fn open_context(
+    context: *mut sys::ibv_context,
+    cmd_fd: c_int,
+    qp_mask_offset: usize,
+) -> Result<(), VerbError> {
     let _uncancellable = Uncancellable::new();
     // SAFETY: libibverbs closes the file after the context; objects that outlive that are never used again.
     let (client, events) = Context::open(unsafe { BorrowedFd::borrow_raw(cmd_fd) })?;
-    let tail = Tail { events: list_event_file(events.as_raw_fd(), &client), client };
+    let tail = Tail { events: list_event_file(events.as_raw_fd(), &client), client, qp_mask_offset };
     // SAFETY: the caller's promise.
     unsafe {
         (*context).async_fd = events.into_raw_fd();
@@ -118,4 +124,13 @@ pub unsafe fn close_context(context: *mut sys::ibv_context) {
 pub unsafe fn client<'a>(context: *mut sys::ibv_context) -> &'a Arc<Context> {
     // SAFETY: the caller's promise.
     unsafe { &(*context.add(1).cast::<Tail>()).client }
+}
+
+/// The offset that [`open_context`] was given.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn qp_mask_offset(context: *mut sys::ibv_context) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { (*context.add(1).cast::<Tail>()).qp_mask_offset }
 }

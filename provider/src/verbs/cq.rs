@@ -11,7 +11,7 @@ use fabric::shm::Arming;
 use fabric::verbs::{Completion, Verb, WcStatus};
 
 use super::call;
-use super::cq_ex::Cursor;
+use super::cursor::Cursor;
 use super::object::{self, public};
 use crate::sys::{self, ibv_context, ibv_cq};
 

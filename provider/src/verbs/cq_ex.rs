@@ -1,35 +1,15 @@
 //! Extended completion queues.
 
-use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_uint};
-use std::sync::{Mutex, MutexGuard};
 
-use fabric::address::Qpn;
 use fabric::client::lock;
 use fabric::control::{Handle, NewCq};
 use fabric::require;
-use fabric::verbs::{Completion, Verb, WcOpcode, WcStatus, device_clock};
+use fabric::verbs::{Completion, Verb, device_clock};
 
 use super::cq::Cq;
 use super::{call, cq, object};
 use crate::sys::{self, ibv_context, ibv_cq, ibv_cq_ex};
-
-/// The completion that a thread is at, between `ibv_start_poll` and `ibv_end_poll`.
-///
-/// It has a lock of its own, because the program may call verbs in between that take the queue's.
-pub struct Cursor {
-    turn: Mutex<()>,
-    /// These two belong to the thread that has the turn.
-    held: UnsafeCell<Option<MutexGuard<'static, ()>>>,
-    current: Cell<Completion>,
-}
-
-impl Default for Cursor {
-    fn default() -> Self {
-        let current = Cell::new(Completion::new(WcStatus::Success, WcOpcode::Send, Qpn(0)));
-        Self { turn: Mutex::new(()), held: UnsafeCell::new(None), current }
-    }
-}
 
 /// # Safety
 /// `cq` is live, and stays so while the result is used.

@@ -9,9 +9,9 @@ use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
 use super::object::{self, public};
-use super::{call, domain, pinning, post};
+use super::{call, domain, pinning, post, private};
+use crate::edge;
 use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd};
-use crate::{driver, edge};
 
 // A region's state is its access flags.
 public!(ibv_mr, "MR", ibv_mr, std::sync::atomic::AtomicU32);
@@ -58,7 +58,7 @@ unsafe fn register(
             Ok(access.bits().into())
         });
         if !mr.is_null() {
-            driver::describe_mr(mr, !on_device, flags as c_int);
+            private::describe_mr(mr, !on_device, flags as c_int);
         }
         mr
     }
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn rereg_mr(
                 new_access,
             )?;
             object::state(mr).store(access.bits(), Relaxed);
-            driver::describe_mr(mr, true, access.bits() as c_int);
+            private::describe_mr(mr, true, access.bits() as c_int);
             Ok(())
         })
     }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use fabric::{VerbError, verb_error};
 
-use crate::driver::PRIVATE_TAIL;
+use super::private::PRIVATE_TAIL;
 
 /// A public libibverbs structure that this driver makes.
 pub trait Public: Sized {

@@ -10,9 +10,9 @@ use fabric::verbs::{Access, AttrMask, QpAttrs, QpCaps, Transport, Verb};
 use fabric::{VerbError, expect_reply, require, verb_error};
 
 use super::object::{self, public};
+use super::private::{self, QP_SIZE};
 use super::work_requests::{self, Builder};
 use super::{address, call};
-use crate::driver::{self, QP_SIZE};
 use crate::sys::{self, ibv_context, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_init_attr_ex};
 
 pub struct Qp {
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_
         });
         if !qp.is_null() && (*attr).comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
             work_requests::install(&mut *qp.cast());
-            driver::mark_extended(qp);
+            private::mark_extended(qp);
         }
         qp
     }

@@ -14,7 +14,7 @@ use fabric::{VerbError, expect_reply, require, verb_error};
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
 
-use crate::hooks::descriptor::Role;
+use crate::ground::descriptor::Role;
 use crate::sys::{self, rdma_ucm_cmd_hdr};
 
 /// A structure of the kernel's ABI.

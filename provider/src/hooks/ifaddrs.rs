@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use super::endpoint::{Endpoint, RawEndpoint};
-use super::netdev::{self, Interface, interfaces};
-use super::{copy_out, fill};
-use crate::hooks::{bytes, fail, interpose};
+use super::interpose;
+use crate::ground::{bytes, copy_out, fail, fill};
+use crate::preload::endpoint::{Endpoint, RawEndpoint};
+use crate::preload::netdev::{self, Interface, interfaces};
 
 /// `sockaddr_ll` with room for an IPoIB address, as glibc has it.
 #[repr(C)]

@@ -7,9 +7,10 @@ use fabric::address::Gid;
 use fabric::loopback::Entry;
 use libc::{addrinfo, hostent, sockaddr, socklen_t};
 
-use super::endpoint::Endpoint;
-use super::{copy_out, table};
-use crate::hooks::{bytes, interpose};
+use super::interpose;
+use crate::ground::{bytes, copy_out};
+use crate::preload::endpoint::Endpoint;
+use crate::preload::{self, table};
 
 const HOST_NOT_FOUND: c_int = 1;
 
@@ -113,7 +114,7 @@ interpose! {
         let mut wishes = hints.as_ref().copied().unwrap_or(addrinfo { ai_flags: libc::AI_V4MAPPED, ..std::mem::zeroed() });
         let node = named(bytes(name));
         let is_refused = node.is_some() && wishes.ai_flags & libc::AI_NUMERICHOST != 0;
-        if is_refused || (number.is_none() && !(name.is_null() && super::is_active())) {
+        if is_refused || (number.is_none() && !(name.is_null() && preload::is_active())) {
             return next(name, service, hints, result);
         }
         // glibc would judge by the host's interfaces, whereas a node always has both kinds of address.

@@ -4,12 +4,13 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::AT_FDCWD;
 
-use super::overlay::{self, Located, Owner};
-use super::{copy_out, entrance};
-use crate::hooks::descriptor::DIRECTORIES;
-use crate::hooks::path::{self, PathBuffer, locating, redirected};
-use crate::hooks::stat::follows;
-use crate::hooks::{bytes, fail, interpose, setting};
+use super::interpose;
+use super::redirect::{follows, locating, redirected};
+use crate::ground::descriptor::DIRECTORIES;
+use crate::ground::path::{self, PathBuffer};
+use crate::ground::{bytes, copy_out, fail, setting};
+use crate::preload::entrance;
+use crate::preload::overlay::{self, Located, Owner};
 
 const PATH_MAX: usize = libc::PATH_MAX as usize;
 
@@ -88,7 +89,7 @@ unsafe fn working_directory(buffer: *mut c_char, room: usize, next: impl FnOnce(
     if !setting::preloading() || DIRECTORIES.is_ordinary(AT_FDCWD) {
         return next();
     }
-    match path::directory(AT_FDCWD) {
+    match overlay::directory(AT_FDCWD) {
         // SAFETY: the caller's promise.
         Some(known) if path::starts_in_tree(known.as_bytes()) => unsafe { hand_over(known.as_bytes(), buffer, room) },
         _ => next(),
@@ -103,7 +104,7 @@ fn moved(result: c_int, as_node: impl FnOnce() -> bool) -> c_int {
         if real.is_some_and(|real| overlay::visible(real.as_bytes()).len() < real.as_bytes().len()) {
             entrance::note(AT_FDCWD, as_node());
         }
-        path::directory(AT_FDCWD);
+        overlay::directory(AT_FDCWD);
     }
     result
 }

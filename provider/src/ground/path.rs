@@ -4,12 +4,13 @@ use std::ffi::{c_char, c_int};
 use std::io::Write;
 
 use super::descriptor::DIRECTORIES;
-use super::{Outcome, bytes, fail, keeping_errno, setting};
-use crate::preload::entrance;
-use crate::preload::overlay::{self, Located};
+use super::{keeping_errno, setting};
 
 /// Small enough for a signal handler's stack.
 pub const ROOM: usize = 2048;
+
+/// What lies between the fabric's directory and a node's name in `fabric::control::node_root`.
+pub const NODES: &[u8] = b"/nodes/";
 
 /// A C string on the stack.
 pub struct PathBuffer {
@@ -32,7 +33,7 @@ impl PathBuffer {
 
     /// The directory of the node's own files, followed by `tail`.
     pub fn in_node(tail: &[u8]) -> Result<Self, c_int> {
-        let mut path = Self::in_fabric(overlay::NODES)?;
+        let mut path = Self::in_fabric(NODES)?;
         path.extend(setting::NODE.bytes())?;
         path.push(tail)?;
         Ok(path)
@@ -69,6 +70,12 @@ impl PathBuffer {
 
     pub fn truncate(&mut self, length: usize) {
         (self.length, self.bytes[length]) = (length, 0);
+    }
+
+    /// Drops the first `count` bytes.
+    pub fn drop_front(&mut self, count: usize) {
+        self.bytes.copy_within(count..self.length, 0);
+        self.truncate(self.length - count);
     }
 
     /// Whether the host has this path.
@@ -141,57 +148,4 @@ pub fn may_concern_node(at: c_int, path: &[u8]) -> bool {
         [b'/', ..] => starts_in_tree(path),
         _ => !DIRECTORIES.is_ordinary(at) || starts_in_tree(path),
     }
-}
-
-/// The name that programs know for the directory `at`. Whether it is the node's is noted for the next time.
-pub fn directory(at: c_int) -> Option<PathBuffer> {
-    let mut path = PathBuffer::of_directory(at);
-    if let Some(path) = &mut path {
-        let hidden = path.length - overlay::visible(path.as_bytes()).len();
-        if hidden > 0 && entrance::is_through_node(at) {
-            path.bytes.copy_within(hidden..path.length, 0);
-            path.truncate(path.length - hidden);
-        }
-    }
-    DIRECTORIES.learn(at, path.as_ref().is_some_and(|path| starts_in_tree(path.as_bytes())));
-    path
-}
-
-/// Runs `call` with what `path` leads to on the node, or with `None` if it is the host's business.
-///
-/// # Safety
-/// `path` is null or a C string.
-#[inline]
-pub unsafe fn locating<T: Outcome>(
-    at: c_int,
-    path: *const c_char,
-    follow: bool,
-    call: impl FnOnce(Option<&Located>) -> T,
-) -> T {
-    /// Keeps the buffers out of the hook's own frame.
-    #[inline(never)]
-    fn closely<T: Outcome>(at: c_int, path: &[u8], follow: bool, call: impl FnOnce(Option<&Located>) -> T) -> T {
-        match &overlay::locate(at, path, follow) {
-            Ok(located) => call(located.as_ref()),
-            Err(errno) => fail(*errno),
-        }
-    }
-    // SAFETY: the caller's promise.
-    let name = if setting::preloading() { unsafe { bytes(path) } } else { &[] };
-    if may_concern_node(at, name) { closely(at, name, follow, call) } else { call(None) }
-}
-
-/// Runs `call` with the path that the kernel must be given for `path`.
-///
-/// # Safety
-/// `path` is null or a C string.
-#[inline]
-pub unsafe fn redirected<T: Outcome>(
-    at: c_int,
-    path: *const c_char,
-    follow: bool,
-    call: impl FnOnce(*const c_char) -> T,
-) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { locating(at, path, follow, |located| call(located.map_or(path, Located::real))) }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::Elf64_Sym;
 
-use super::bytes;
+use super::{bytes, old_stat};
 
 const DT_HASH: i64 = 4;
 const DT_STRTAB: i64 = 5;
@@ -77,7 +77,7 @@ impl Symbol {
             let later = objects.skip_while(|object| object.dynamic != &raw const _DYNAMIC && !is_libc(object));
             later.filter(|object| object.dynamic != &raw const _DYNAMIC).find_map(|it| it.find(self.name.as_bytes()))
         };
-        let address = found.or_else(|| super::stat::substitute(self.name))?;
+        let address = found.or_else(|| old_stat::substitute(self.name))?;
         self.address.store(address, Ordering::Relaxed);
         Some(address)
     }

@@ -3,10 +3,10 @@
 //! The truth is a tag on the socket itself, so it follows the open file through `dup`, `fork` and `exec` and ends
 //! with it, however it is closed. A table by descriptor number only saves asking the kernel each time.
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{interpose, keeping_errno, setting};
+use super::{keeping_errno, setting};
 
 /// What a socket stands in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +127,7 @@ impl Role {
 }
 
 /// Carries the hints over to `copy`, the result of duplicating `original`.
-fn copied(original: c_int, copy: c_int) -> c_int {
+pub fn copied(original: c_int, copy: c_int) -> c_int {
     if copy >= 0 && setting::in_fabric() {
         if Role::of(original).is_some() {
             SOCKETS.suspect(copy);
@@ -137,14 +137,4 @@ fn copied(original: c_int, copy: c_int) -> c_int {
         }
     }
     copy
-}
-
-interpose! {
-    fn dup(fd: c_int) -> c_int = |next| copied(fd, next(fd));
-    fn dup2(fd: c_int, to: c_int) -> c_int = |next| copied(fd, next(fd, to));
-    fn dup3(fd: c_int, to: c_int, flags: c_int) -> c_int = |next| copied(fd, next(fd, to, flags));
-    fn fcntl, fcntl64(fd: c_int, command: c_int, argument: c_ulong) -> c_int = |next| match command {
-        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copied(fd, next(fd, command, argument)),
-        _ => next(fd, command, argument),
-    };
 }
