@@ -4,6 +4,7 @@
 //! with it, however it is closed. A table by descriptor number only saves asking the kernel each time.
 
 use std::ffi::c_int;
+use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::{keeping_errno, setting};
@@ -18,7 +19,27 @@ pub enum Role {
 }
 
 const ROLES: [Role; 4] = [Role::Uverbs, Role::RdmaCm, Role::RdmaNetlink, Role::RouteNetlink];
-const FIRST_ROLE_TAG: c_int = 0x7a5f_0000;
+
+/// A number that a socket carries for the library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(c_int);
+
+impl Tag {
+    const FIRST_DIALLED: c_int = 0x1e_0000;
+    const FIRST_ROLE: c_int = 0x1f_a500;
+
+    fn of_role(role: Role) -> Self {
+        Self(Self::FIRST_ROLE + role as c_int)
+    }
+
+    /// The tag of a socket that has dialled `alias`. The aliases of one fabric differ in their last 16 bits.
+    pub fn of_dialled(alias: Ipv4Addr) -> Self {
+        Self(Self::FIRST_DIALLED + c_int::from(alias.to_bits() as u16))
+    }
+}
+
+// Before Linux 6.6 the kernel multiplied a linger time by HZ, which is at most 1,000, in 32 bits.
+const _: () = assert!((Tag::FIRST_ROLE as u32 + 0xff).checked_mul(1000).is_some());
 
 /// Which descriptor numbers are worth a closer look. A number is looked at once, and always if it ever was of
 /// interest. Nothing is ever taken back, so neither a race nor a `vfork` child, which shares the table but not the
@@ -77,20 +98,20 @@ impl Hints {
 }
 
 /// The socket's tag: its linger time while lingering is off, which the kernel stores and never uses.
-pub fn tag(fd: c_int) -> Option<c_int> {
+pub fn tag(fd: c_int) -> Option<Tag> {
     let mut linger = libc::linger { l_onoff: 0, l_linger: 0 };
     let mut size = size_of_val(&linger) as libc::socklen_t;
     // SAFETY: the buffer has the size given.
     let result = keeping_errno(|| unsafe {
         libc::syscall(libc::SYS_getsockopt, fd, libc::SOL_SOCKET, libc::SO_LINGER, &raw mut linger, &raw mut size)
     });
-    (result == 0 && linger.l_onoff == 0).then_some(linger.l_linger)
+    (result == 0 && linger.l_onoff == 0).then_some(Tag(linger.l_linger))
 }
 
 /// Sets the tag of a socket that doesn't linger.
-pub fn set_tag(fd: c_int, tag: c_int) {
+pub fn set_tag(fd: c_int, tag: Tag) {
     for l_onoff in [1, 0] {
-        set_option(fd, libc::SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff, l_linger: tag });
+        set_option(fd, libc::SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff, l_linger: tag.0 });
     }
 }
 
@@ -103,7 +124,7 @@ pub fn set_option<T>(fd: c_int, level: c_int, name: c_int, value: T) {
 impl Role {
     /// Gives this role to a socket.
     pub fn assign(self, fd: c_int) {
-        set_tag(fd, FIRST_ROLE_TAG + self as c_int);
+        set_tag(fd, Tag::of_role(self));
         SOCKETS.suspect(fd);
     }
 
@@ -115,7 +136,7 @@ impl Role {
 
     /// The role of a descriptor, even of one that another process has sent.
     pub fn ask_kernel(fd: c_int) -> Option<Self> {
-        let role = tag(fd).and_then(|tag| ROLES.get(tag.wrapping_sub(FIRST_ROLE_TAG) as usize).copied());
+        let role = tag(fd).and_then(|tag| ROLES.into_iter().find(|role| Tag::of_role(*role) == tag));
         SOCKETS.learn(fd, role.is_some());
         role
     }

@@ -12,7 +12,7 @@ use libc::{sockaddr, socklen_t};
 use super::endpoint::{Endpoint, is_link_local, option};
 use super::ports::Port;
 use super::table::{self, Addresses};
-use crate::ground::descriptor::{set_option, set_tag, tag};
+use crate::ground::descriptor::{Tag, set_option, set_tag, tag};
 use crate::ground::{fail, keeping_errno, setting};
 
 const ANY_V4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
@@ -131,7 +131,7 @@ pub fn route(fd: c_int, wanted: Endpoint) -> Result<Option<Route>, c_int> {
         let wildcard = Port::new(fd, target, wanted.ip, wanted.port).wildcard();
         if wildcard.is_some() && tag(fd).is_some() {
             // The wildcard's alias doesn't say which address was dialled.
-            set_tag(fd, target.alias().to_bits() as c_int);
+            set_tag(fd, Tag::of_dialled(target.alias()));
         }
         (wildcard.unwrap_or(target.alias()), Some(source.alias()))
     };
@@ -168,7 +168,7 @@ fn shown(fd: c_int, end: End, reported: Endpoint) -> Option<Endpoint> {
     let mut entry = all.find_alias(alias)?;
     if entry.is_wildcard() {
         let node = all.of_node(entry.node().to_bytes().iter().copied());
-        let dialled = tag(fd).and_then(|tag| node.find_alias(Ipv4Addr::from_bits(tag as u32)));
+        let dialled = tag(fd).and_then(|tag| node.entries().find(|entry| Tag::of_dialled(entry.alias()) == tag));
         let other = if end == End::Local { Endpoint::remote(fd) } else { Endpoint::local(fd) };
         entry = match (dialled.filter(|_| end == End::Remote), other) {
             (Some(dialled), _) => dialled,
