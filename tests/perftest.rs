@@ -44,3 +44,13 @@ fn bandwidth_tests_pass_on_infiniband() {
 fn bandwidth_tests_pass_on_roce() {
     passes("roce-pair", "bw", "-x 3", |transport| matches!(transport, "RC" | "UD"));
 }
+
+#[test]
+fn an_unreadable_xrc_file_from_one_run_does_not_reach_the_next() {
+    let fabric = Fabric::new("ib-pair");
+    let command = "ib_send_bw -F -c XRC -n 5";
+    let server = format!("{command}; touch /tmp/xrc_domain_server; chmod 0 /tmp/xrc_domain_server");
+    for _ in 0..2 {
+        fabric.pair(&server, Listening::Tcp(18515), &format!("{command} node1")).assert_success();
+    }
+}

@@ -54,14 +54,18 @@ pub(super) fn require_those_in(script: &str, path: &[PathBuf]) {
     }
 }
 
-/// The prefix of a conda environment that `scripts/install-test-deps` makes.
-#[track_caller]
-pub fn conda(name: &str) -> PathBuf {
+/// Where `scripts/install-test-deps` makes its environments.
+pub(super) fn conda_root() -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || variable("XDG_CACHE_HOME").unwrap_or_else(|| variable("HOME").unwrap_or_default().join(".cache"));
     let as_root = nix::unistd::geteuid().is_root().then(|| "/opt/fakeverbs-envs".into());
-    let environments = variable("FAKEVERBS_TEST_ENVS").or(as_root).unwrap_or_else(|| cache().join("fakeverbs/envs"));
-    let prefix = environments.join(name);
+    variable("FAKEVERBS_TEST_ENVS").or(as_root).unwrap_or_else(|| cache().join("fakeverbs/envs"))
+}
+
+/// The prefix of a conda environment that `scripts/install-test-deps` makes.
+#[track_caller]
+pub fn conda(name: &str) -> PathBuf {
+    let prefix = conda_root().join(name);
     assert!(prefix.join("conda-meta").is_dir(), "{} is missing: run scripts/install-test-deps", prefix.display());
     prefix
 }

@@ -15,6 +15,7 @@
 mod clients;
 mod outcome;
 mod sandbox;
+mod scratch;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -61,7 +62,7 @@ impl Fabric {
         Self::new("./topology.toml").file("topology.toml", text)
     }
 
-    /// Preload isolation runs inside a network namespace of the test's own.
+    /// Either isolation runs inside a network namespace of the test's own.
     pub fn isolation(mut self, isolation: Isolation) -> Self {
         self.isolation = Some(isolation);
         self
@@ -138,11 +139,7 @@ impl Fabric {
         launcher.extend(self.flags.iter().map(String::as_str));
         let with_status = r#"TMPDIR=$HOME/tmp "$@"; s=$?; fakeverbs status --json >"$HOME/.status"; exit $s"#;
         launcher.extend(["--", "sh", "-c", with_status, "sh"]);
-        let confinement = match self.isolation {
-            Some(Isolation::Mount) => Confinement::None,
-            _ => self.confinement(),
-        };
-        self.sandbox.run(&launcher, script, confinement)
+        self.sandbox.run(&launcher, script, self.confinement())
     }
 
     /// Runs a script in no fabric, as a user's own shell, inside a network namespace of the test's own.

@@ -1,4 +1,6 @@
 //! Where a test's script runs: a directory of its own, an ordinary user, a clean environment and a deadline.
+//!
+//! It shares no port, IPC key or temporary file with the machine, or with another script.
 
 use std::ffi::{CStr, OsString};
 use std::fs::{self, File};
@@ -20,12 +22,12 @@ use nix::sys::stat::Mode;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, User, getegid, geteuid};
 
+use super::scratch::Scratch;
 use super::{Outcome, clients};
 
 /// What a script is kept from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Confinement {
-    None,
     /// It has a network namespace with only loopback, so that no bug can send a packet to a fixture's address.
     Network,
     /// It also can't make a user namespace or gain a capability.
@@ -117,18 +119,18 @@ impl Sandbox {
         command.args(&words[1..]).current_dir(self.directory()).process_group(0).env_clear();
         command.env("PATH", env::join_paths(&self.path).unwrap()).env("LC_ALL", "C");
         command.env("HOME", self.directory()).env("TMPDIR", self.directory().join("tmp"));
-        // All tests share one unpacked library.
-        command.env("FAKEVERBS_LIBRARY_DIR", env::temp_dir()).envs(self.variables.iter().cloned());
+        // The script's own /tmp is in memory, where the library unpacks fastest.
+        command.env("FAKEVERBS_LIBRARY_DIR", "/tmp").envs(self.variables.iter().cloned());
         if geteuid().is_root() {
             command.uid(self.user.0).gid(self.user.1);
         }
         // SAFETY: `forget_the_runner` only makes system calls.
         unsafe { command.pre_exec(|| Ok(forget_the_runner()?)) };
-        if confinement != Confinement::None {
-            let maps = [self.user.0, self.user.1].map(|id| format!("{id} {id} 1"));
-            // SAFETY: `confine` only makes system calls: it allocates nothing and takes no lock.
-            unsafe { command.pre_exec(move || Ok(confine(confinement, &maps[0], &maps[1])?)) };
-        }
+        let maps = [self.user.0, self.user.1].map(|id| format!("{id} {id} 1"));
+        let (checkout, environments) = (super::source(""), clients::conda_root());
+        let scratch = Scratch::new(self.directory(), self.path.iter().chain([&checkout, &environments]).map(Path::new));
+        // SAFETY: `confine` only makes system calls: it allocates nothing and takes no lock.
+        unsafe { command.pre_exec(move || Ok(confine(confinement, &scratch, &maps[0], &maps[1])?)) };
         command
     }
 }
@@ -161,16 +163,17 @@ fn forget_the_runner() -> nix::Result<()> {
     heeded.into_iter().try_for_each(|it| unsafe { signal(it, SigHandler::SigDfl) }.map(drop))
 }
 
-fn confine(confinement: Confinement, uid_map: &str, gid_map: &str) -> nix::Result<()> {
+fn confine(confinement: Confinement, scratch: &Scratch, uid_map: &str, gid_map: &str) -> nix::Result<()> {
     let write = |path: &CStr, text: &str| {
         nix::unistd::write(open(path, OFlag::O_WRONLY, Mode::empty())?, text.as_bytes()).map(drop)
     };
     // The change of uid has given /proc/self to root.
     nix::sys::prctl::set_dumpable(true)?;
-    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET)?;
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
     write(c"/proc/self/setgroups", "deny")?;
     write(c"/proc/self/uid_map", uid_map)?;
     write(c"/proc/self/gid_map", gid_map)?;
+    scratch.mount()?;
     bring_loopback_up()?;
     if confinement == Confinement::NoNamespaces {
         write(c"/proc/sys/user/max_user_namespaces", "0")?;
