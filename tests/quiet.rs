@@ -1,4 +1,4 @@
-//! Quiet mode removes two warnings, and changes nothing else.
+//! Quiet mode removes libibverbs' warnings about drivers and chosen devices, and changes nothing else.
 
 mod support;
 
@@ -64,6 +64,36 @@ fn the_oldest_and_the_newest_libibverbs_are_silenced_too() {
     for release in ["rdma-core-28.9", "rdma-core-65.0"] {
         drops_both_warnings_and_keeps_the_devices(|| system().conda(release));
     }
+}
+
+#[test]
+#[cfg_attr(without_conda, ignore = "needs conda-forge packages: see scripts/install-test-deps")]
+fn warnings_about_the_configuration_and_a_kernel_abi_go_in_every_release() {
+    let cases = [
+        ("echo nonsense >$drivers/bad.driver", "ignoring bad config directive"),
+        ("ln -s nowhere $drivers/gone.driver", "couldn't stat config file"),
+        ("mount -t tmpfs none ${drivers%/*}", "couldn't open config directory"),
+        ("echo 99 >abi; mount --bind abi sys/class/infiniband_verbs/uverbs0/abi_version", "support the kernel ABI"),
+    ];
+    for release in [None, Some("rdma-core-28.9"), Some("rdma-core-65.0")] {
+        for (damage, warning) in cases {
+            let script = format!(
+                "drivers=${{CONDA_PREFIX-}}/etc/libibverbs.d; {damage}
+                ibv_devices 2>&1 >plain
+                fakeverbs quiet --device 'mlx4*' --device 'usnic*' -- ibv_devices >quiet
+                cmp plain quiet"
+            );
+            let outcome = on_host(release.into_iter().fold(system(), Fabric::conda), &script);
+            assert!(outcome.stdout.contains(warning) && outcome.stderr.is_empty(), "{release:?}\n{outcome}");
+        }
+    }
+}
+
+#[test]
+fn a_kernel_abi_warning_about_another_device_stays() {
+    let script = "echo 99 >abi; mount --bind abi sys/class/infiniband_verbs/uverbs0/abi_version
+        fakeverbs quiet -- ibv_devices";
+    on_host(system(), script).assert_printed("does not support the kernel ABI of 99");
 }
 
 #[test]

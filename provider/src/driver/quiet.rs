@@ -1,4 +1,4 @@
-//! Quiet mode: drops libibverbs' warnings about devices without a provider, and about stale driver files.
+//! Quiet mode: drops libibverbs' warnings about drivers, their configuration, and the devices that it is told to.
 //!
 //! The warnings are recognised by their format strings on the way to `fprintf`. Discovery itself is left alone, so
 //! the devices that a program gets can't change.
@@ -26,16 +26,20 @@ pub fn is_on() -> bool {
     !globs().is_empty()
 }
 
-/// Whether the warning about a device is dropped. rdma-core 25 and later give the device's name; earlier releases
-/// give the path of its `uverbsN` in sysfs.
+/// Whether the warnings about a device are dropped. They give its name or that of its `uverbsN`, or the path of either
+/// in sysfs.
 pub fn hides(device: &CStr) -> bool {
     let device = Path::new(OsStr::from_bytes(device.to_bytes()));
-    let (name, directory) = if device.to_string_lossy().contains('/') {
-        let name = std::fs::read(device.join("ibdev")).unwrap_or_default();
-        (OsStr::from_bytes(name.trim_ascii()).to_owned(), device.to_owned())
+    let directory = if device.to_string_lossy().contains('/') {
+        device.to_owned()
     } else {
         let sysfs = std::env::var_os("SYSFS_PATH").map_or_else(|| PathBuf::from("/sys"), PathBuf::from);
-        (device.into(), sysfs.join("class/infiniband").join(device))
+        let uverbs = sysfs.join("class/infiniband_verbs").join(device);
+        if uverbs.exists() { uverbs } else { sysfs.join("class/infiniband").join(device) }
+    };
+    let name = match std::fs::read(directory.join("ibdev")) {
+        Ok(name) => OsStr::from_bytes(name.trim_ascii()).to_owned(),
+        Err(_) => device.file_name().unwrap_or_default().to_owned(),
     };
     let driver = std::fs::read_link(directory.join("device/driver")).unwrap_or_default();
     let globs = globs();

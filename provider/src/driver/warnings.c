@@ -15,24 +15,60 @@ int fakeverbs_fprintf_chk(FILE *stream, int flag, const char *format, ...);
 
 int __vfprintf_chk(FILE *stream, int flag, const char *format, va_list arguments);
 
-/* Both formats have been the same since libibverbs 1.1.8. */
-static const char STALE_DRIVER[] = "libibverbs: Warning: couldn't load driver '%s': %s\n";
-static const char NO_DRIVER[] = "libibverbs: Warning: no userspace device-specific driver found for %s\n";
+/* What a warning is about, and for a device, where among the arguments it is named. */
+enum subject { DRIVERS, DEVICE_FIRST, DEVICE_AFTER_ABI };
 
-static bool is_noise(FILE *stream, const char *format, va_list arguments)
+#define PREFIX "libibverbs: "
+
+/* Every start-up message about drivers, their configuration or one device, from libibverbs 1.1.8 to rdma-core 65. */
+static const struct {
+	const char *format;
+	enum subject subject;
+} WARNINGS[] = {
+	{ "Warning: couldn't load driver '%s': %s\n", DRIVERS },
+	{ "Warning: couldn't load driver '%s'.\n", DRIVERS },
+	{ "Warning: couldn't allocate driver for %s\n", DRIVERS },
+	{ "Warning: couldn't allocate driver name '%s'.\n", DRIVERS },
+	{ "Warning: couldn't open config directory '%s'.\n", DRIVERS },
+	{ "Warning: couldn't read config file %s.\n", DRIVERS },
+	{ "Warning: couldn't read config file %s/%s.\n", DRIVERS },
+	{ "Warning: couldn't stat config file '%s'.\n", DRIVERS },
+	{ "Warning: ignoring bad config directive '%s' in file '%s'.\n", DRIVERS },
+	{ "Warning: no userspace device-specific driver found for %s\n", DEVICE_FIRST },
+	{ "Warning: Driver %s does not support the kernel ABI of %u (supports %u to %u) for device %s\n",
+	  DEVICE_AFTER_ABI },
+	{ "Fatal: couldn't allocate device for %s\n", DEVICE_FIRST },
+	/* Until rdma-core 24. */
+	{ "Warning: couldn't stat '%s'.\n", DEVICE_FIRST },
+	{ "Warning: no ibdev class attr for '%s'.\n", DEVICE_FIRST },
+	{ "Warning: no node_type attr under %s.\n", DEVICE_FIRST },
+};
+
+static bool is_hidden(enum subject subject, va_list arguments)
 {
-	if (stream != stderr || !format || format[0] != 'l')
-		return false;
-	if (strcmp(format, STALE_DRIVER) == 0)
+	if (subject == DRIVERS)
 		return fakeverbs_hides_stale_drivers();
-	if (strcmp(format, NO_DRIVER) != 0)
-		return false;
 
 	va_list copy;
 	va_copy(copy, arguments);
+	if (subject == DEVICE_AFTER_ABI) {
+		(void)va_arg(copy, const char *);
+		for (int version = 0; version < 3; version++)
+			(void)va_arg(copy, unsigned);
+	}
 	const char *device = va_arg(copy, const char *);
 	va_end(copy);
 	return device && fakeverbs_hides_device(device);
+}
+
+static bool is_noise(FILE *stream, const char *format, va_list arguments)
+{
+	if (stream != stderr || !format || strncmp(format, PREFIX, strlen(PREFIX)) != 0)
+		return false;
+	for (size_t i = 0; i < sizeof WARNINGS / sizeof *WARNINGS; i++)
+		if (strcmp(format + strlen(PREFIX), WARNINGS[i].format) == 0)
+			return is_hidden(WARNINGS[i].subject, arguments);
+	return false;
 }
 
 int fakeverbs_fprintf(FILE *stream, const char *format, ...)
