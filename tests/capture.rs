@@ -16,7 +16,7 @@ fn assert_replays(original: &Fabric, observe: &str) -> String {
 
 #[test]
 fn every_fixture_replays_with_the_same_devinfo() {
-    for fixture in fabric::topology::FIXTURES {
+    for fixture in fabric::topology_file::FIXTURES {
         let seen = assert_replays(&Fabric::new(fixture.name), "ibv_devinfo -v || echo failed; ibstat");
         let expected = if fixture.name == "missing-provider" { "No IB devices found" } else { "max_qp_wr:" };
         assert!(seen.contains(expected), "{}:\n{seen}", fixture.name);
@@ -39,7 +39,7 @@ fn replay_keeps_what_sysfs_does_not_show() {
     for isolation in ISOLATIONS {
         let original = Fabric::from_toml(topology).isolation(isolation);
         assert_replays(&original, "hostname; ibv_devinfo -v -d mlx5_0");
-        let node = fabric::topology::parse(&original.read("captured.toml"), "").unwrap().nodes.remove(0);
+        let node = fabric::topology_file::parse(&original.read("captured.toml"), "").unwrap().nodes.remove(0);
         let port = &node.devices[0].ports[0];
         assert_eq!(port.netdev.as_ref().unwrap().addresses[0].to_string(), "203.0.113.17/26");
         assert_eq!((node.memlock, port.grh_required), (Some(1 << 20), true));

@@ -29,7 +29,7 @@ fn rping(fabric: &Fabric, address: &str) -> Outcome {
 
 /// A fixture with one change to its text.
 fn mended(fixture: &str, wrong: &str, right: &str) -> Fabric {
-    let text = fabric::topology::fixture(fixture).unwrap().text;
+    let text = fabric::topology_file::fixture(fixture).unwrap().text;
     assert!(text.contains(wrong), "{fixture} has no {wrong:?}");
     Fabric::from_toml(&text.replace(wrong, right))
 }

@@ -2,7 +2,8 @@
 
 mod support;
 
-use fabric::topology::{Hardware, Link, MODELS};
+use fabric::topology::Link;
+use fabric::topology_file::{Hardware, MODELS};
 use support::{Fabric, ISOLATIONS, Listening};
 
 const PINGPONG: Listening = Listening::Tcp(18515);

@@ -50,12 +50,12 @@ fn render_leaves_a_directory_in_use_alone() {
 fn manual_names_every_fixture_and_model_and_its_topologies_are_valid() {
     let read = |page| std::fs::read_to_string(support::source(page)).unwrap();
     let (reference, list) = (read("docs/topology.md"), read("docs/fixtures.md"));
-    for builtin in fabric::topology::FIXTURES.iter().chain(fabric::topology::MODELS) {
+    for builtin in fabric::topology_file::FIXTURES.iter().chain(fabric::topology_file::MODELS) {
         assert!(list.contains(&format!("| `{}` |", builtin.name)), "docs/fixtures.md lacks {}", builtin.name);
     }
     let examples: Vec<_> = reference.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(!examples.is_empty());
     for example in examples {
-        fabric::topology::parse(example, "docs/topology.md").unwrap();
+        fabric::topology_file::parse(example, "docs/topology.md").unwrap();
     }
 }

@@ -4,13 +4,16 @@ pub mod address;
 pub mod client;
 pub mod cm;
 pub mod control;
+pub mod emulator;
 pub mod engine;
 mod error;
 pub mod fault;
-pub mod kernel;
+pub mod ids;
 pub mod loopback;
 pub mod shm;
 pub mod topology;
+#[cfg(feature = "topology-files")]
+pub mod topology_file;
 pub mod verbs;
 
 pub use error::VerbError;

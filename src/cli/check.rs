@@ -10,7 +10,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> super::Result<ExitCode> {
-    let topology = fabric::topology::load(&args.file)?;
+    let topology = fabric::topology_file::load(&args.file)?;
     let devices = topology.nodes.iter().map(|node| node.devices.len()).sum();
     let counts = [(topology.nodes.len(), "node"), (devices, "device"), (topology.ports().count(), "port")];
     let counts = counts.map(|(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }));

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use fabric::topology::{FIXTURES, MODELS, fixture, model};
+use fabric::topology_file::{FIXTURES, MODELS, fixture, model};
 
 /// List the built-in topologies, or print one as a file to start from.
 #[derive(clap::Args)]

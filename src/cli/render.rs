@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use fabric::topology::{self, DEFAULT_FIXTURE, NodeId};
+use fabric::topology::NodeId;
+use fabric::topology_file::{self, DEFAULT_FIXTURE};
 
 /// Write a node's sysfs tree to a directory, for tools that take a sysfs root such as SYSFS_PATH.
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> super::Result<ExitCode> {
-    let topology = topology::load(&args.fixture)?;
+    let topology = topology_file::load(&args.fixture)?;
     let node = args.node.map_or(Ok(NodeId(0)), |name| topology.node_named(&name))?;
     if args.output.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(format!("{} is not empty; name a new or an empty directory", args.output.display()).into());

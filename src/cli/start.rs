@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use fabric::control::{FABRIC_VARIABLE, ISOLATION_VARIABLE, NODE_VARIABLE};
-use fabric::topology::{self, NodeId};
+use fabric::topology::NodeId;
+use fabric::topology_file;
 use harness::nodes::Plan;
 use harness::supervisor::Options;
 
@@ -36,7 +37,7 @@ impl FabricArgs {
     /// The fabric to start, and the node to be on.
     pub fn plan(self) -> super::Result<(Plan, NodeId)> {
         leave_current_fabric()?;
-        let topology = topology::load(&self.fabric)?;
+        let topology = topology_file::load(&self.fabric)?;
         let node = self.node.map_or(Ok(NodeId(0)), |name| topology.node_named(&name))?;
         let trace = self.trace.map(std::path::absolute).transpose()?;
         let options = Options { explain: self.explain, trace, strict: self.strict, seed: self.seed };

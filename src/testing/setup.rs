@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fabric::topology::{self, Topology};
+use fabric::topology::Topology;
+use fabric::topology_file;
 use harness::supervisor::Options;
 
 use super::guest::{self, Failure};
@@ -22,13 +23,13 @@ enum Source {
 impl Source {
     fn load(&self) -> Result<Topology, Error> {
         let loaded = match self {
-            Self::Fixture(name) => topology::load(name),
+            Self::Fixture(name) => topology_file::load(name),
             Self::File(path) => {
                 let origin = path.display().to_string();
                 let text = std::fs::read_to_string(path).map_err(|e| Error::Topology(format!("{origin}: {e}")))?;
-                topology::parse(&text, &origin)
+                topology_file::parse(&text, &origin)
             }
-            Self::Text { text, origin } => topology::parse(text, origin),
+            Self::Text { text, origin } => topology_file::parse(text, origin),
         };
         loaded.map_err(|error| Error::Topology(error.to_string()))
     }

@@ -9,6 +9,7 @@ use fabric::address::{AddressVector, Gid, Lid, Qpn};
 use fabric::control::{
     Call, Connection, Doorbell, FileKind, Handle, Kind, NewCq, NewQp, NewSrq, Range, Reply, Request, call_with, wire,
 };
+use fabric::engine::News;
 use fabric::shm::{Canary, ContextId, Pushed, Tag};
 use fabric::verbs::{Access, AttrMask, Destination, PathId, QpAttrs, QpCaps, Transport, Verb};
 use fastrand::Rng;
@@ -146,9 +147,9 @@ impl Client<'_> {
             29 => ring(Doorbell::Send(any)),
             30 => ring(Doorbell::Receive(any)),
             // The lowest handles are the bystanders'.
-            31 => ring(Doorbell::Pushed(Handle(self.random.u32(..12)), Pushed::Overrun)),
-            32 => ring(Doorbell::Pushed(cq, Pushed::Overrun)),
-            33 => ring(Doorbell::SrqLimit(any)),
+            31 => ring(Doorbell::News(News::Pushed(Handle(self.random.u32(..12)), Pushed::Overrun))),
+            32 => ring(Doorbell::News(News::Pushed(cq, Pushed::Overrun))),
+            33 => ring(Doorbell::News(News::SrqLimit(any))),
             34 => ring(Doorbell::Release(self.random.u64(..16) << 12)),
             _ => verb(self.modification(qp, av, qpn), kind),
         }

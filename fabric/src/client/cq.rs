@@ -11,6 +11,7 @@ use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
 use crate::address::Key;
 use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
+use crate::engine::News;
 use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Pushed, Tag};
 use crate::verbs::{Completion, Verb};
 use crate::{VerbError, expect_reply, require};
@@ -175,7 +176,7 @@ impl CompletionQueue {
         let consumer = lock(&self.consumer);
         consumer.ring.trigger().arm(arming);
         if !consumer.is_empty() && consumer.ring.trigger().fire(false, self.context.side.id) {
-            return self.context.ring(Doorbell::Pushed(self.handle, Pushed::Notify));
+            return self.context.ring(Doorbell::News(News::Pushed(self.handle, Pushed::Notify)));
         }
         Ok(())
     }

@@ -128,8 +128,8 @@ fn attempt(
         Attempt::ForKernel
     };
     // Ringing comes before leaving, so that the kernel can tell if a death swallowed an event.
-    while let Some(doorbell) = engine.doorbells.pop() {
-        let _ = context.ring(doorbell);
+    while let Some(news) = engine.news.pop() {
+        let _ = context.ring(Doorbell::News(news));
     }
     hazard.leave();
     outcome

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::handles::Handles;
 use super::id::{Id, Key};
 use super::{ConnectionManager, Detail, Event, EventKind, Handle, Host, PortSpace, Response, Transport};
-use crate::control::FileId;
+use crate::ids::FileId;
 use crate::topology::NodeId;
 use crate::{VerbError, require};
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, PortSpace};
 use crate::address::{AddressVector, Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn};
-use crate::control::FileId;
+use crate::ids::FileId;
 
 /// The number by which a node's processes name an id or a multicast membership.
 pub type Handle = u32;

@@ -4,17 +4,9 @@ use std::time::Instant;
 
 use crate::VerbError;
 use crate::address::Qpn;
-use crate::control::FileId;
+use crate::fault::Injected;
+use crate::ids::FileId;
 use crate::topology::{NodeId, PortId, Topology};
-
-/// A fault that applies to one connection request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Injected {
-    /// The peer rejects it.
-    Reject,
-    /// The peer never answers.
-    Timeout,
-}
 
 /// One end of an iWARP connection.
 #[derive(Clone, Copy, Debug)]

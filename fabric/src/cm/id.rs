@@ -11,7 +11,7 @@ use super::exchange::Message;
 use super::timers::Timer;
 use super::{Endpoint, Handle, Offer, Path, PortSpace, ServiceId, Transport};
 use crate::address::{Gid, Pkey, Psn};
-use crate::control::FileId;
+use crate::ids::FileId;
 use crate::topology::{GidType, Link, NodeId, PortId};
 use crate::{VerbError, require, verb_error};
 

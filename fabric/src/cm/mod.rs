@@ -30,7 +30,7 @@ use rustc_hash::FxHashMap;
 
 pub use command::*;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
-pub use host::{Host, Injected, IwarpEnd};
+pub use host::{Host, IwarpEnd};
 pub use listen::Listener;
 
 use self::channel::Channel;
@@ -40,7 +40,8 @@ use self::id::{Ids, Key, State};
 use self::multicast::Membership;
 use self::ports::Ports;
 use crate::address::Qpn;
-use crate::control::FileId;
+use crate::fault::Injected;
+use crate::ids::FileId;
 use crate::topology::{DeviceId, NodeId};
 use crate::{VerbError, require, verb_error};
 

@@ -7,7 +7,7 @@ use super::id::{Binding, Key, State};
 use super::resolve::IP_HOP_LIMIT;
 use super::{ConnectionManager, Detail, Endpoint, EventKind, Handle, Host, PortSpace, Response, Transport};
 use crate::address::{AddressVector, Gid, Lid, Qpn};
-use crate::control::FileId;
+use crate::ids::FileId;
 use crate::topology::{GidType, Link, NodeId, PortState};
 use crate::{VerbError, require, verb_error};
 

@@ -4,28 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::VerbError;
 use crate::address::{AddressVector, Gid, Key, Lid, Qpn};
-use crate::shm::{BoardSpec, ContextId, MemorySpec, Pushed, RqSpec, SqSpec, Tag};
+use crate::engine::News;
+use crate::ids::{ContextId, Handle, Kind};
+use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
-
-/// A kernel object, unique in the fabric.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Handle(pub u32);
-
-/// What a kernel object is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Kind {
-    Pd,
-    ParentDomain,
-    Td,
-    Mr,
-    Mw,
-    Dm,
-    Ah,
-    Cq,
-    Srq,
-    Qp,
-    Xrcd,
-}
 
 /// The number of a device's interrupt vectors.
 pub const COMPLETION_VECTORS: u32 = 8;
@@ -196,41 +178,6 @@ impl Call {
     }
 }
 
-impl Kind {
-    /// The verb that destroys such an object.
-    pub fn destructor(self) -> Verb {
-        match self {
-            Self::Pd | Self::ParentDomain => Verb::DeallocPd,
-            Self::Td => Verb::DeallocTd,
-            Self::Mr => Verb::DeregMr,
-            Self::Mw => Verb::DeallocMw,
-            Self::Dm => Verb::FreeDm,
-            Self::Ah => Verb::DestroyAh,
-            Self::Cq => Verb::DestroyCq,
-            Self::Srq => Verb::DestroySrq,
-            Self::Qp => Verb::DestroyQp,
-            Self::Xrcd => Verb::CloseXrcd,
-        }
-    }
-
-    /// The name in messages.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pd => "pd",
-            Self::ParentDomain => "parent domain",
-            Self::Td => "td",
-            Self::Mr => "mr",
-            Self::Mw => "mw",
-            Self::Dm => "dm",
-            Self::Ah => "ah",
-            Self::Cq => "cq",
-            Self::Srq => "srq",
-            Self::Qp => "qp",
-            Self::Xrcd => "xrcd",
-        }
-    }
-}
-
 /// A message to the kernel that gets no reply.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Doorbell {
@@ -238,10 +185,8 @@ pub enum Doorbell {
     Send(Handle),
     /// The QP or SRQ has a receive that the kernel waits for, or must flush.
     Receive(Handle),
-    /// A completion queue, perhaps a peer's, has an event to raise.
-    Pushed(Handle, Pushed),
-    /// An SRQ, perhaps a peer's, fell below its limit.
-    SrqLimit(Handle),
+    /// A transfer has set something off, perhaps in a peer's queue.
+    News(News),
     /// The owner no longer reads the destroyed queue at this offset.
     Release(u64),
     /// The library refused a verb itself.

@@ -2,16 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addressed, Call, Doorbell, EventCounts, Handle, Keyed, Opened, Queues, Status};
+use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, Queues, Status};
 use crate::cm;
 use crate::engine::RouteSpec;
 use crate::shm::{ContextId, CqSpec, MemorySpec};
 use crate::topology::{Device, Node, Topology};
 use crate::verbs::{Destination, QpAttrs};
-
-/// An open connection to the supervisor. It stands for one open file of a node's kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct FileId(pub u32);
 
 /// What a connection stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

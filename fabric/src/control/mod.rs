@@ -7,6 +7,8 @@ pub mod wire;
 
 use std::path::{Path, PathBuf};
 
+pub use crate::ids::{FileId, Handle, Kind};
+pub use crate::shm::Traffic;
 pub use call::*;
 pub use message::*;
 pub use status::*;

@@ -70,12 +70,3 @@ pub struct QpStatus {
     pub peer: Option<String>,
     pub peer_qpn: Option<u32>,
 }
-
-/// The traffic of one port since the fabric started. Bytes are payload bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Traffic {
-    pub tx_bytes: u64,
-    pub rx_bytes: u64,
-    pub tx_packets: u64,
-    pub rx_packets: u64,
-}

@@ -17,12 +17,21 @@ pub use small::Regions;
 pub use stall::{KeyFault, Stall};
 
 use crate::address::Psn;
-use crate::control::Doorbell;
+use crate::ids::Handle;
 use crate::shm::{Board, CompletionRing, ContextId, CopyError, Entry, Hazard, Posted, Pushed, Span};
 use crate::verbs::{Access, Completion, Opcode, SendFlags, Transport, WcStatus, Work, device_clock};
 
 /// How often a posting thread looks at a word that another is using, before it leaves the request to the kernel.
 const PATIENCE: u32 = 2000;
+
+/// What a transfer has set off, and only the supervisor can carry out.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub enum News {
+    /// A completion queue has an event to raise.
+    Pushed(Handle, Pushed),
+    /// An SRQ fell below its limit.
+    SrqLimit(Handle),
+}
 
 /// One thread's engine.
 pub struct Engine {
@@ -33,7 +42,7 @@ pub struct Engine {
     remote: Vec<Span>,
     remote_paged: bool,
     /// What the kernel must hear of. The caller rings these.
-    pub doorbells: Vec<Doorbell>,
+    pub news: Vec<News>,
     /// The last receive completion that the kernel's engine made, for its journal.
     pub received: Option<Completion>,
 }
@@ -46,7 +55,7 @@ impl Engine {
             payload: Payload::default(),
             remote: Vec::new(),
             remote_paged: false,
-            doorbells: Vec::new(),
+            news: Vec::new(),
             received: None,
         }
     }
@@ -207,7 +216,7 @@ impl Engine {
     pub fn publish(&mut self, cq: &CompletionRing, entry: Entry, solicited: bool) {
         match cq.push(entry, solicited, self.id) {
             Pushed::Quietly => {}
-            news => self.doorbells.push(Doorbell::Pushed(cq.spec.handle, news)),
+            news => self.news.push(News::Pushed(cq.spec.handle, news)),
         }
     }
 }

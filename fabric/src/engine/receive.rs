@@ -1,8 +1,7 @@
 //! The requests that consume a receive.
 
-use super::{Engine, Inbox, KeyFault, PATIENCE, Route, Sender, Stall, spin};
+use super::{Engine, Inbox, KeyFault, News, PATIENCE, Route, Sender, Stall, spin};
 use crate::address::Key;
-use crate::control::Doorbell;
 use crate::shm::{Claim, CopyError, Entry, Hazard, Next, SCATTER_MAX, Span};
 use crate::verbs::{
     Access, Completion, GRH_SIZE, Opcode, SendFlags, Transport, WcFlags, WcOpcode, WcStatus, Work, device_clock,
@@ -196,7 +195,7 @@ impl Engine {
             self.received = Some(Completion { wr_id: queue.wr_id(claim), ..completion });
         }
         if queue.spec.shared && queue.reached_limit(claim) {
-            self.doorbells.push(Doorbell::SrqLimit(inbox.spec.owner));
+            self.news.push(News::SrqLimit(inbox.spec.owner));
         }
         // Any earlier, and the polling receiver would take the line back before it is written.
         inbox.cq.prefetch();

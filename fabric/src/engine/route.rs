@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::GrhSpec;
 use crate::address::{Lid, Mtu, Qpn};
-use crate::control::Handle;
+use crate::ids::Handle;
 use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
     RqSpec, SendQueue, Tag, Target,

@@ -1,8 +1,8 @@
 //! The words of a fault.
 
+use super::Injected;
 use super::{Effect, Error, Fault, Plan, Rule, Trigger, values};
 use crate::address::{Lid, Pkey};
-use crate::cm::Injected;
 use crate::topology::{Link, Topology};
 
 /// One kind of fault, for help texts.

@@ -10,7 +10,6 @@ use std::time::Duration;
 pub use grammar::{SYNOPSES, Synopsis, parse, split};
 
 use crate::address::{Gid, Lid, Pkey};
-use crate::cm::Injected;
 use crate::topology::{DeviceId, NodeId, PortId};
 use crate::verbs::{Verb, WcStatus};
 
@@ -85,6 +84,15 @@ pub enum Effect {
     Reorder,
     Delay(Duration),
     Connection(Injected),
+}
+
+/// A fault that applies to one connection request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Injected {
+    /// The peer rejects it.
+    Reject,
+    /// The peer never answers.
+    Timeout,
 }
 
 /// Which of the operations in its scope a rule strikes.

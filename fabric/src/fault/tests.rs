@@ -1,14 +1,15 @@
 //! The grammar, on a topology with a choice of everything.
 
 use super::*;
-use crate::topology::{self, Topology};
+use crate::topology::Topology;
+use crate::topology_file;
 
 fn lab() -> Topology {
     let text = "[[node]]\nname = 'a'\n[[node.device]]\nname = 'fake0'\n
         [[node]]\nname = 'b'\n[[node.device]]\nname = 'ib'\nport = [{}, {}]
         [[node.device]]\nname = 'eth'\nport = [{ link = 'roce' }]\n
         [[node]]\nname = 'bare'";
-    topology::parse(text, "lab.toml").unwrap()
+    topology_file::parse(text, "lab.toml").unwrap()
 }
 
 fn plan(line: &str) -> Plan {

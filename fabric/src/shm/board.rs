@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::ContextId;
 use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice, pack, unpack};
-use crate::control::Traffic;
 use crate::verbs::{Verb, VerbSet};
 
 const LOCKS_PER_DEVICE: usize = 64;
@@ -31,6 +30,15 @@ struct Counter {
 unsafe impl Shared for Notices {}
 // SAFETY: atomics alone.
 unsafe impl Shared for Counter {}
+
+/// The traffic of one port since the fabric started. Bytes are payload bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub tx_bytes: u64,
+    pub rx_bytes: u64,
+    pub tx_packets: u64,
+    pub rx_packets: u64,
+}
 
 /// The size of a board.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

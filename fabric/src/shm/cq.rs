@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mapping::{Ref, Shared, Slice, prefetch_for_write};
 use super::{Arena, ContextId, Trigger};
-use crate::control::Handle;
+use crate::ids::Handle;
 
 /// Names a work queue within its context. Its owner chooses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

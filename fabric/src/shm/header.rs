@@ -7,21 +7,11 @@
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use serde::{Deserialize, Serialize};
-
 use super::mapping::{Shared, pack, unpack};
 use super::{Claim, keys};
 use crate::address::Key;
+use crate::ids::ContextId;
 use crate::verbs::QpState;
-
-/// An open device, unique in the fabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ContextId(pub u32);
-
-impl ContextId {
-    /// The kernel, when it executes requests itself. Lower numbers are states of a receive.
-    pub const KERNEL: Self = Self(2);
-}
 
 /// The threads of one context that can execute requests at once; the kernel serves any more.
 const HAZARDS: usize = 32;

@@ -80,6 +80,13 @@ impl Span {
     }
 }
 
+impl crate::verbs::Sge {
+    #[inline]
+    pub fn span(self) -> Span {
+        Span { address: self.address, length: self.length.into() }
+    }
+}
+
 /// The calling thread's entry still works once the main thread has ended.
 fn open_own_memory() -> std::io::Result<std::fs::File> {
     use nix::sys::prctl::{get_dumpable, set_dumpable};

@@ -15,10 +15,11 @@ mod rq;
 mod sq;
 mod trigger;
 
+pub use crate::ids::ContextId;
 pub use arena::{Allocator, Arena, Block};
-pub use board::{Board, BoardSpec, WordLock};
+pub use board::{Board, BoardSpec, Traffic, WordLock};
 pub use cq::{CompletionRing, CqSpec, Entry, Pushed, Tag};
-pub use header::{ContextId, Gate, Hazard, Header, Presence};
+pub use header::{Gate, Hazard, Header, Presence};
 pub use keys::{Denial, KeyEntry, KeyKind, KeyTable, LastRegion};
 pub use mapping::{Hint, Ref, Shared, Slice, prefetch_for_write};
 pub use memory::{Canary, CopyError, Memory, MemorySpec, Span, Target};

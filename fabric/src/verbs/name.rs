@@ -1,5 +1,7 @@
 //! The verbs by name, for faults, traces and explanations.
 
+use crate::ids::Kind;
+
 super::coded! {
     /// A libibverbs call, without its `ibv_` prefix. An extended form counts as its plain one.
     Verb {
@@ -60,5 +62,23 @@ impl VerbSet {
 impl FromIterator<Verb> for VerbSet {
     fn from_iter<I: IntoIterator<Item = Verb>>(verbs: I) -> Self {
         Self(verbs.into_iter().fold(0, |set, verb| set | 1 << verb as u8))
+    }
+}
+
+impl Kind {
+    /// The verb that destroys such an object.
+    pub fn destructor(self) -> Verb {
+        match self {
+            Self::Pd | Self::ParentDomain => Verb::DeallocPd,
+            Self::Td => Verb::DeallocTd,
+            Self::Mr => Verb::DeregMr,
+            Self::Mw => Verb::DeallocMw,
+            Self::Dm => Verb::FreeDm,
+            Self::Ah => Verb::DestroyAh,
+            Self::Cq => Verb::DestroyCq,
+            Self::Srq => Verb::DestroySrq,
+            Self::Qp => Verb::DestroyQp,
+            Self::Xrcd => Verb::CloseXrcd,
+        }
     }
 }

@@ -141,13 +141,6 @@ pub struct Sge {
     pub lkey: u32,
 }
 
-impl Sge {
-    #[inline]
-    pub fn span(self) -> crate::shm::Span {
-        crate::shm::Span { address: self.address, length: self.length.into() }
-    }
-}
-
 /// An address vector that the kernel has checked, numbered within its context.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PathId(pub u32);

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fabric::address::{Gid, Guid};
-use fabric::topology::{InterfaceAddress, eui64, is_link_local};
+use fabric::topology::InterfaceAddress;
+use fabric::topology_file::{eui64, is_link_local};
 
 use super::host::{Host, Netdev};
 

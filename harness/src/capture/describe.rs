@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::fmt::LowerHex;
 
 use fabric::address::{Guid, Lid};
-use fabric::topology::{self, Cdev, GidType, Link, NodeType, Rate, is_link_local, limit_maximum, spelling};
+use fabric::topology::{self, Cdev, GidType, Link, NodeType, Rate};
+use fabric::topology_file::{self, is_link_local, limit_maximum, spelling};
 
 use super::draft::{Draft, Section, array, string};
 use super::host::{Device, Host, Netdev, Port};
@@ -47,7 +48,7 @@ fn name(text: &str) -> String {
 fn node(host: &Host) -> Section {
     let mut section = Section::new("node", "host".to_owned());
     let is_usable = |name: &&str| {
-        spelling::is_name(name, 64) && topology::parse(&format!("node.name = {}", string(name)), "").is_ok()
+        spelling::is_name(name, 64) && topology_file::parse(&format!("node.name = {}", string(name)), "").is_ok()
     };
     section.key("name", string(host.name.as_deref().filter(is_usable).unwrap_or("node1")));
     section.optional("memlock", host.memlock);

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use fabric::topology::{self, Topology};
+use fabric::topology::Topology;
+use fabric::topology_file;
 
 use super::Capture;
 
@@ -107,9 +108,9 @@ impl Draft {
     pub fn settle(&mut self) -> Result<Topology, String> {
         loop {
             let (text, owners) = self.text();
-            let (line, cause) = match topology::parse(&text, "") {
+            let (line, cause) = match topology_file::parse(&text, "") {
                 Ok(topology) => return Ok(topology),
-                Err(topology::Error::Invalid { line, cause, .. }) => (line, cause),
+                Err(topology_file::Error::Invalid { line, cause, .. }) => (line, cause),
                 Err(other) => return Err(other.to_string()),
             };
             let Some(&Some((section, index))) = owners.get(line - 1) else { return Err(cause) };

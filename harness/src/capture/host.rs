@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use fabric::address::{Gid, Guid, Lid, Pkey};
-use fabric::topology::{Cdev, GidType, InterfaceAddress, Link, is_link_local};
+use fabric::topology::{Cdev, GidType, InterfaceAddress, Link};
+use fabric::topology_file::is_link_local;
 
 /// The lines of `ibv_devinfo -v` about one device or port: the first word after each label. A flag has a label only.
 pub type Attributes = BTreeMap<String, String>;

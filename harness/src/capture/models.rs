@@ -1,6 +1,6 @@
 //! Finds the hardware model that is closest to a captured device.
 
-use fabric::topology::{Hardware, MODELS};
+use fabric::topology_file::{Hardware, MODELS};
 
 use super::host::Device;
 

@@ -7,7 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use fabric::address::{Gid, Lid, Pkey};
-use fabric::topology::{GidType, spelling};
+use fabric::topology::GidType;
+use fabric::topology_file::spelling;
 
 use super::host::{Device, GidSlot, Host, Netdev, Pci, Port, Uverbs};
 

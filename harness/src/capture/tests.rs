@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use fabric::address::{Guid, Lid, Mtu};
-use fabric::topology::{self, Device, FIXTURES, Link, MODELS, Node, PortState};
+use fabric::topology::{Device, Link, Node, PortState};
+use fabric::topology_file::{self, FIXTURES, MODELS};
 use proptest::prelude::*;
 use tempfile::TempDir;
 
@@ -22,14 +23,14 @@ fn tree<P: AsRef<Path>, C: AsRef<[u8]>>(files: impl IntoIterator<Item = (P, C)>)
 }
 
 fn tree_of(topology: &str) -> (Node, TempDir) {
-    let (node, root) = (topology::parse(topology, "").unwrap().nodes.remove(0), tempfile::tempdir().unwrap());
+    let (node, root) = (topology_file::parse(topology, "").unwrap().nodes.remove(0), tempfile::tempdir().unwrap());
     crate::sysfs::render(&node, root.path()).unwrap();
     (node, root)
 }
 
 fn replay(root: &TempDir, devinfo: Option<&str>, anonymise: bool) -> (Capture, Vec<Device>) {
     let capture = capture(Source::Tree { root: root.path(), devinfo }, anonymise).unwrap();
-    let devices = topology::parse(&capture.topology, "").unwrap().nodes.remove(0).devices;
+    let devices = topology_file::parse(&capture.topology, "").unwrap().nodes.remove(0).devices;
     (capture, devices)
 }
 
@@ -109,7 +110,7 @@ fn text_from_a_tree_stays_text() {
         tree([("a\n[[node]]/node_desc", text), ("a\n[[node]]/fw_ver", text), ("a\n[[node]]/ports/1/rate", text)]);
     let (capture, devices) = replay(&root, None, false);
     assert_eq!((devices[0].node_desc.as_str(), devices[0].identity.fw_ver.as_str()), (text, text));
-    assert_eq!(topology::parse(&capture.topology, "").unwrap().nodes.len(), 1);
+    assert_eq!(topology_file::parse(&capture.topology, "").unwrap().nodes.len(), 1);
     assert!(!capture.notes.concat().contains(char::is_control));
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 
-use fabric::kernel::{Record, RecordKind};
+use fabric::emulator::{Record, RecordKind};
 
 /// The distinct failures to remember. A long run starts afresh after this many.
 const MEMORY: usize = 10_000;

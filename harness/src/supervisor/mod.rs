@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-pub use fabric::kernel::Report;
-use fabric::kernel::{Kernel, Settings};
+pub use fabric::emulator::Report;
+use fabric::emulator::{Emulator, Settings};
 use fabric::topology::{NodeId, Topology};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use server::Server;
@@ -70,7 +70,7 @@ impl Supervisor {
         let (started, outcome) = mpsc::channel();
         let stop_signal = Arc::clone(&stop);
         let thread = thread::Builder::new().name("supervisor".into()).spawn(move || {
-            let server = match boot(config).and_then(|kernel| Server::new(listener, kernel)) {
+            let server = match boot(config).and_then(|emulator| Server::new(listener, emulator)) {
                 Ok(server) => server,
                 Err(error) => {
                     let _ = started.send(Err(error));
@@ -78,7 +78,7 @@ impl Supervisor {
                 }
             };
             let _ = started.send(Ok(()));
-            server.run(&*stop_signal).map(Kernel::shut_down).unwrap_or_else(|error| {
+            server.run(&*stop_signal).map(Emulator::shut_down).unwrap_or_else(|error| {
                 eprintln!("fakeverbs: the supervisor failed: {error}");
                 Report::default()
             })
@@ -104,7 +104,7 @@ impl Drop for Supervisor {
     }
 }
 
-fn boot(config: Config) -> io::Result<Kernel> {
+fn boot(config: Config) -> io::Result<Emulator> {
     let Config { topology, directory, isolation, options, observer } = config;
     let settings = Settings {
         isolation,
@@ -114,5 +114,5 @@ fn boot(config: Config) -> io::Result<Kernel> {
         seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
     };
     let environment = Surroundings::new(directory, &options, &settings, observer)?;
-    Kernel::new(topology, settings, Box::new(environment)).map_err(|error| io::Error::other(error.cause))
+    Emulator::new(topology, settings, Box::new(environment)).map_err(|error| io::Error::other(error.cause))
 }

@@ -1,4 +1,4 @@
-//! The supervisor's event loop: it carries messages between sockets and the [`Kernel`].
+//! The supervisor's event loop: it carries messages between sockets and the [`Emulator`].
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -6,13 +6,14 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use fabric::control::{FileId, Request, SOCKET_NAME, wire};
-use fabric::kernel::{Kernel, Peer};
+use fabric::VerbError;
+use fabric::control::{FileId, Reply, Request, SOCKET_NAME, wire};
+use fabric::emulator::{Effect, Emulator, Peer, Ticket};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, sockopt};
+use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, sockopt};
 use rustc_hash::FxHashMap;
 
 const LISTENER: u64 = u64::MAX;
@@ -43,11 +44,14 @@ pub struct Server {
     listener: OwnedFd,
     files: FxHashMap<FileId, Rc<OwnedFd>>,
     next_file: u32,
-    kernel: Kernel,
+    /// The socket for the reply to each request that has none yet.
+    unanswered: FxHashMap<Ticket, OwnedFd>,
+    next_ticket: u64,
+    emulator: Emulator,
 }
 
 impl Server {
-    pub fn new(listener: OwnedFd, kernel: Kernel) -> io::Result<Self> {
+    pub fn new(listener: OwnedFd, emulator: Emulator) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         Ok(Self {
@@ -56,12 +60,14 @@ impl Server {
             listener,
             files: FxHashMap::default(),
             next_file: 0,
-            kernel,
+            unanswered: FxHashMap::default(),
+            next_ticket: 0,
+            emulator,
         })
     }
 
     /// Serves until `stop` is readable.
-    pub fn run(mut self, stop: &impl AsFd) -> io::Result<Kernel> {
+    pub fn run(mut self, stop: &impl AsFd) -> io::Result<Emulator> {
         self.epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
         let mut events = [EpollEvent::empty(); 64];
         let mut stopping = false;
@@ -75,17 +81,18 @@ impl Server {
                     file => self.serve(FileId(file as u32), false),
                 }
             }
-            self.kernel.tick();
+            self.emulator.tick();
+            self.send_effects();
             // One more round takes in what the last processes sent before they ended.
             if stopping {
-                return Ok(self.kernel);
+                return Ok(self.emulator);
             }
             stopping = events[..ready].iter().any(|event| event.data() == STOP);
         }
     }
 
     fn until_deadline(&self) -> Option<Duration> {
-        self.kernel.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        self.emulator.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     fn wait(&self, events: &mut [EpollEvent], timeout: Option<Duration>) -> io::Result<usize> {
@@ -106,7 +113,7 @@ impl Server {
     fn accept(&mut self) {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let Ok(raw) = socket::accept4(self.listener.as_raw_fd(), flags) else {
-            // The kernel keeps descriptors in reserve, so this is rare; don't spin on it.
+            // The supervisor keeps descriptors in reserve, so this is rare; don't spin on it.
             return std::thread::sleep(Duration::from_millis(1));
         };
         // SAFETY: `accept4` has just made this descriptor.
@@ -116,7 +123,7 @@ impl Server {
         self.next_file = self.next_file.wrapping_add(1);
         if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, file.0.into())).is_ok() {
             let _ = self.hangups.add(&socket, EpollEvent::new(EpollFlags::EPOLLONESHOT, file.0.into()));
-            self.kernel.connect(file, Peer { socket: Rc::clone(&socket), pid: credentials.pid() as u32 });
+            self.emulator.connect(file, Peer { pid: credentials.pid() as u32 });
             self.files.insert(file, socket);
         }
     }
@@ -130,6 +137,39 @@ impl Server {
         }
     }
 
+    /// Unless the request is a doorbell, its first descriptor is the socket for the reply.
+    fn take_request(&mut self, file: FileId, request: Request, mut descriptors: Vec<OwnedFd>) {
+        let ticket = Ticket(self.next_ticket);
+        self.next_ticket += 1;
+        if !matches!(request, Request::Doorbell(_)) {
+            if descriptors.is_empty() {
+                return;
+            }
+            self.unanswered.insert(ticket, descriptors.remove(0));
+        }
+        self.emulator.serve(file, ticket, request, descriptors);
+        self.send_effects();
+    }
+
+    fn send_effects(&mut self) {
+        while let Some(effect) = self.emulator.take_effect() {
+            match effect {
+                Effect::Reply { ticket, reply, descriptors } => {
+                    let Some(socket) = self.unanswered.remove(&ticket) else { continue };
+                    let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+                    if let Err(errno) = wire::try_send(socket.as_fd(), &reply, &descriptors) {
+                        let failure = Err::<Reply, _>(VerbError::system("the supervisor can't send its reply", errno));
+                        let _ = wire::try_send(socket.as_fd(), &failure, &[]);
+                    }
+                }
+                Effect::Wake(file) => {
+                    let Some(socket) = self.files.get(&file) else { continue };
+                    let _ = socket::send(socket.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+                }
+            }
+        }
+    }
+
     fn serve(&mut self, file: FileId, is_closed: bool) {
         let Some(socket) = self.files.get(&file).cloned() else { return };
         for _ in 0..if is_closed { usize::MAX } else { TURN } {
@@ -138,14 +178,14 @@ impl Server {
                     if !is_closed {
                         self.finish_closed_files(file);
                     }
-                    self.kernel.serve(file, request, descriptors);
+                    self.take_request(file, request, descriptors);
                 }
                 Err(Errno::EAGAIN | Errno::EINTR) => return,
                 // The end of the stream and garbage on it come to the same.
                 Err(_) => {
                     let _ = self.epoll.delete(&socket);
                     self.files.remove(&file);
-                    return self.kernel.disconnect(file);
+                    return self.emulator.disconnect(file);
                 }
             }
         }

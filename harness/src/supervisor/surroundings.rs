@@ -5,13 +5,19 @@ use std::io;
 use std::path::PathBuf;
 
 use fabric::control::{self, Traffic};
-use fabric::kernel::{Environment, Record, Settings};
+use fabric::emulator::{Environment, Record, Settings};
 use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
+use fabric::{VerbError, verb_error};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::explain::Explainer;
 use super::trace::Trace;
 use super::{NodeChange, NodeObserver, Options};
 use crate::sysfs;
+
+/// The descriptors that are kept free, so that a supervisor at its limit can still take a request in and say so.
+const SPARE_DESCRIPTORS: u64 = 16;
 
 pub struct Surroundings {
     directory: PathBuf,
@@ -65,6 +71,20 @@ impl Environment for Surroundings {
             }
         }
         self.root(id, new).map_or(Ok(()), |root| sysfs::update(old, new, &root))
+    }
+
+    /// The table has holes, so only taking the spare descriptors shows that they are there.
+    fn check_descriptors(&mut self) -> Result<(), VerbError> {
+        if (0..SPARE_DESCRIPTORS)
+            .map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC))
+            .collect::<Result<Vec<_>, _>>()
+            .is_ok()
+        {
+            return Ok(());
+        }
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        let error = verb_error!(EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
+        Err(VerbError { is_own_shortage: true, ..error })
     }
 
     fn record(&mut self, record: Record) {

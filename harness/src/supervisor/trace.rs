@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use fabric::kernel::Record;
+use fabric::emulator::Record;
 use serde::Serialize;
 
 /// The version of the format. It changes only when a field is removed or changes its meaning.

@@ -5,13 +5,14 @@ use std::fs;
 use std::path::PathBuf;
 
 use fabric::address::{Lid, Pkey};
-use fabric::topology::{self, FIXTURES, PortState};
+use fabric::topology::{self, PortState};
+use fabric::topology_file::{self, FIXTURES};
 use tempfile::TempDir;
 
 use super::*;
 
 fn first_node(fixture: &str) -> Node {
-    topology::load(fixture).unwrap().nodes.remove(0)
+    topology_file::load(fixture).unwrap().nodes.remove(0)
 }
 
 fn rendered(node: &Node) -> TempDir {

@@ -167,7 +167,7 @@ impl Lab {
     pub fn start(fault: Option<&str>) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let supervisor = Supervisor::start(Config {
-            topology: fabric::topology::load("ib-pair").unwrap(),
+            topology: fabric::topology_file::load("ib-pair").unwrap(),
             directory: directory.path().into(),
             isolation: "mount".into(),
             options: Options::default(),

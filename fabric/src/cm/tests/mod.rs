@@ -12,7 +12,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::topology::{self, PortId, PortState, Topology};
+use crate::topology::{PortId, PortState, Topology};
+use crate::topology_file;
 
 const SERVER: &str = "198.51.100.1:7471";
 const TIMEOUT_MS: u32 = 2000;
@@ -126,8 +127,11 @@ fn terms(event: Event) -> Offer {
 impl World {
     /// From a fixture's name or a topology's text.
     fn new(topology: &str) -> Self {
-        let topology =
-            if topology.contains('\n') { topology::parse(topology, "test") } else { topology::load(topology) };
+        let topology = if topology.contains('\n') {
+            topology_file::parse(topology, "test")
+        } else {
+            topology_file::load(topology)
+        };
         let kernel = Kernel {
             topology: topology.unwrap(),
             now: Instant::now(),

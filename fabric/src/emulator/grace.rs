@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Kernel;
+use super::Emulator;
 use crate::address::Key;
 use crate::engine::{Inbox, Side};
 use crate::shm::{ContextId, Entry, Hazard, Presence, Pushed};
@@ -52,7 +52,7 @@ impl User {
 pub struct Wait {
     users: Vec<User>,
     since: Instant,
-    then: Box<dyn FnOnce(&mut Kernel)>,
+    then: Box<dyn FnOnce(&mut Emulator)>,
 }
 
 /// How long to leave something that has not changed for `age`.
@@ -60,7 +60,7 @@ pub fn backoff(age: Duration, most: Duration) -> Duration {
     (age / 4).clamp(Duration::from_micros(50), most)
 }
 
-impl Kernel {
+impl Emulator {
     /// The threads that may have missed a change that was just made to a context's gates or keys.
     pub(super) fn users(&self, id: ContextId, which: Users) -> Vec<User> {
         let context = &self.contexts[&id];

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::VerbError;
-use crate::cm::Injected;
+use crate::fault::Injected;
 use crate::fault::{Effect, Rule, Trigger};
 use crate::topology::{DeviceId, NodeId};
 use crate::verbs::{Verb, WcStatus};

@@ -50,7 +50,7 @@ struct File {
 }
 
 /// The kernels of a fabric.
-pub struct Kernel {
+pub struct Emulator {
     settings: Settings,
     environment: Box<dyn Environment>,
     network: network::Network,
@@ -90,9 +90,10 @@ pub struct Kernel {
     rules: rules::Rules,
     planned: faults::Planned,
     report: Report,
+    effects: std::collections::VecDeque<Effect>,
 }
 
-impl Kernel {
+impl Emulator {
     /// Boots a fabric, and arms the faults of its topology.
     pub fn new(topology: Topology, settings: Settings, environment: Box<dyn Environment>) -> Result<Self, VerbError> {
         let network = network::Network::new(topology);
@@ -131,6 +132,7 @@ impl Kernel {
             backlog_due: None,
             planned: faults::Planned::default(),
             report: Report::default(),
+            effects: Default::default(),
         };
         kernel.update_watch();
         for line in kernel.topology().faults.clone() {
@@ -165,6 +167,11 @@ impl Kernel {
         self.check_waits();
         self.run_queues();
         self.flush_backlogs(now);
+    }
+
+    /// The oldest message that waits to be sent.
+    pub fn take_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
     }
 
     /// Stops the fabric.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use super::execute::{Awaited, Step};
 use super::qp::Qp;
 use crate::address::{AddressVector, Gid, Lid, Qpn};
@@ -78,7 +78,7 @@ pub struct Late {
     due: Instant,
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn create_ah(&mut self, id: ContextId, pd: Handle, av: AddressVector) -> Result<Addressed, VerbError> {
         self.objects.check(id, Kind::Pd, pd)?;
         require!(self.device(id).limits.max_ah != 0, EOPNOTSUPP, "the device has no address handles");

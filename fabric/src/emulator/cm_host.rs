@@ -1,19 +1,17 @@
 //! The kernel as the connection manager sees it.
 
-use std::os::fd::AsRawFd;
 use std::time::Instant;
 
-use nix::sys::socket::{MsgFlags, send};
-
-use super::Kernel;
+use super::Emulator;
 use crate::address::Qpn;
-use crate::cm::{Command, ConnectionManager, Host, Injected, IwarpEnd, Response};
+use crate::cm::{Command, ConnectionManager, Host, IwarpEnd, Response};
 use crate::control::{FileId, Handle};
+use crate::fault::Injected;
 use crate::topology::{NodeId, PortId, Topology};
 use crate::verbs::QpState;
 use crate::{VerbError, require, verb_error};
 
-impl Kernel {
+impl Emulator {
     pub(super) fn with_cm<T>(&mut self, action: impl FnOnce(&mut ConnectionManager, &mut dyn Host) -> T) -> T {
         let mut cm = self.cm.take().expect("the connection manager never calls itself");
         let result = action(&mut cm, self);
@@ -47,7 +45,7 @@ impl Kernel {
     }
 }
 
-impl Host for Kernel {
+impl Host for Emulator {
     fn topology(&self) -> &Topology {
         &self.network.topology
     }
@@ -61,9 +59,7 @@ impl Host for Kernel {
     }
 
     fn wake(&mut self, file: FileId) {
-        if let Some(file) = self.files.get(&file) {
-            let _ = send(file.peer.socket.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
-        }
+        self.effects.push_back(super::Effect::Wake(file));
     }
 
     fn check_iwarp_qp(&self, port: PortId, qpn: Qpn) -> Result<(), VerbError> {

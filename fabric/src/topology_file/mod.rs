@@ -24,7 +24,7 @@ pub use gids::{eui64, is_link_local};
 pub use hardware::Hardware;
 pub use limits::limit_maximum;
 
-use super::Topology;
+use crate::topology::Topology;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

@@ -1,6 +1,6 @@
 //! Memory windows: binding and invalidation.
 
-use super::Kernel;
+use super::Emulator;
 use super::grace::Users;
 use super::qp::Qp;
 use crate::address::{Key, Qpn};
@@ -25,7 +25,7 @@ pub enum Revocation {
     Pending,
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn alloc_mw(&mut self, id: ContextId, pd: Handle, kind: u32) -> Result<Keyed, VerbError> {
         let domain = self.objects.domain(id, pd)?;
         require!(matches!(kind, 1 | 2), EINVAL, "a window's type is 1 or 2, not {kind}");

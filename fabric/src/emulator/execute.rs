@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Kernel;
+use super::Emulator;
 use super::grace::backoff;
 use super::routing::Unrouted;
 use super::windows::Revocation;
@@ -38,7 +38,7 @@ pub struct Stalled {
     pub remaining: Vec<Handle>,
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn execute(&mut self, key: Handle, sender: &Sender, request: &Posted<'_>) -> Step {
         let qp = &self.qps[&key];
         if qp.progress.stalled.is_none()

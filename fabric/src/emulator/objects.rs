@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use crate::control::{EventCounts, Handle, Kind};
 use crate::shm::ContextId;
 use crate::topology::{DeviceId, Limits, NodeId};
@@ -99,7 +99,7 @@ fn limit(limits: &Limits, kind: Kind) -> (u64, &'static str) {
     (limit.into(), name)
 }
 
-impl Kernel {
+impl Emulator {
     /// Registers a new object that locks `bytes`, or for device memory takes them.
     pub(super) fn create_object(
         &mut self,

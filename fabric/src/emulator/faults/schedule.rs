@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Kernel, Setting};
+use super::{Emulator, Setting};
 use crate::VerbError;
 use crate::fault::{self, Plan};
 use crate::shm::ContextId;
@@ -55,9 +55,9 @@ impl Planned {
     }
 }
 
-impl Kernel {
+impl Emulator {
     /// Applies or plans a fault, given in the words of `fakeverbs fault`.
-    pub(in crate::kernel) fn fault(&mut self, words: &[String]) -> Result<(), VerbError> {
+    pub(in crate::emulator) fn fault(&mut self, words: &[String]) -> Result<(), VerbError> {
         let plan =
             fault::parse(words, self.topology()).map_err(|error| VerbError::new(libc::EINVAL, error.to_string()))?;
         self.check_fault(&plan.fault)?;
@@ -72,7 +72,7 @@ impl Kernel {
         Ok(())
     }
 
-    pub(in crate::kernel) fn run_planned_faults(&mut self, now: Instant) {
+    pub(in crate::emulator) fn run_planned_faults(&mut self, now: Instant) {
         if self.rules.take_spent() {
             self.update_watch();
         }

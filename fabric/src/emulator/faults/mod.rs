@@ -5,7 +5,7 @@ use std::mem::{discriminant, replace};
 
 use rustc_hash::FxHashSet;
 
-use super::Kernel;
+use super::Emulator;
 use super::rules::RuleId;
 use crate::address::{Lid, Pkey};
 use crate::control::{FileId, FileKind};
@@ -49,7 +49,7 @@ fn is_same_partition([a, b]: &[FxHashSet<NodeId>; 2], [c, d]: &[FxHashSet<NodeId
     (a, b) == (c, d) || (a, b) == (d, c)
 }
 
-impl Kernel {
+impl Emulator {
     /// Applies a fault, and gives what would end it.
     fn apply(&mut self, fault: Fault, shown: &mut io::Result<()>) -> Option<Setting> {
         let setting = match fault {

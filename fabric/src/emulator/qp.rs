@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Kernel;
+use super::Emulator;
 use super::context::unmappable;
 use super::grace::Users;
 use super::progress::Progress;
@@ -96,7 +96,7 @@ fn layout(caps: QpCaps, limits: &Limits, receives: bool) -> (SqSpec, Option<RqSp
     (send, receives.then_some(RqSpec { offset: 0, capacity, max_sge: caps.max_recv_sge.max(1), shared: false }))
 }
 
-impl Kernel {
+impl Emulator {
     /// The key in `self.qps` of a context's handle.
     pub(super) fn qp_key(&self, id: ContextId, handle: Handle) -> Result<Handle, VerbError> {
         self.objects.check(id, Kind::Qp, handle).map(|()| *self.qp_aliases.get(&handle).unwrap_or(&handle))

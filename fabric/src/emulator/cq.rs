@@ -1,6 +1,6 @@
 //! Completion queues.
 
-use super::Kernel;
+use super::Emulator;
 use super::context::unmappable;
 use super::grace::Users;
 use crate::control::{COMPLETION_VECTORS, EventCounts, Handle, Kind, NewCq};
@@ -21,7 +21,7 @@ pub struct Cq {
     cookie: u64,
 }
 
-impl Kernel {
+impl Emulator {
     /// A ConnectX's ring is the next power of two above the entries asked for.
     fn cq_capacity(&self, id: ContextId, entries: u32) -> Result<u32, VerbError> {
         let most = self.device(id).limits.max_cqe;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use super::grace::Users;
 use crate::address::Key;
 use crate::control::{Handle, Keyed, Kind, Range};
@@ -33,7 +33,7 @@ fn locked_bytes(range: Range, access: Access) -> u64 {
     }
 }
 
-impl Kernel {
+impl Emulator {
     /// Gives a new region or window its key, or destroys it.
     pub(super) fn new_key(&mut self, id: ContextId, owner: Handle) -> Result<Key, VerbError> {
         let context = self.context_mut(id);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::Kernel;
+use super::Emulator;
 use super::datagram::Late;
 use super::execute::{Stalled, Step};
 use super::strict::Unpolled;
@@ -39,7 +39,7 @@ impl Progress {
     }
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn wake(&mut self, key: Handle) {
         self.wake_at(key, Instant::now());
     }

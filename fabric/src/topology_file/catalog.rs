@@ -20,7 +20,7 @@ macro_rules! builtins {
     ($folder:literal: $($name:literal),+) => {
         &[$(Builtin {
             name: $name,
-            text: include_str!(concat!("../../../../sysfs-fixtures/", $folder, $name, ".toml")),
+            text: include_str!(concat!("../../../sysfs-fixtures/", $folder, $name, ".toml")),
         }),+]
     };
 }

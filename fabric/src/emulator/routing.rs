@@ -1,6 +1,6 @@
 //! Finds the responder of a request, with every check that does not depend on the request itself.
 
-use super::Kernel;
+use super::Emulator;
 use super::qp::Qp;
 use crate::address::{AddressVector, Lid, Mtu, Pkey, Qpn};
 use crate::control::Handle;
@@ -29,7 +29,7 @@ impl Unrouted {
     }
 }
 
-impl Kernel {
+impl Emulator {
     /// The route that a QP's owner may use itself.
     pub(super) fn route_for_owner(&mut self, key: Handle, destination: Destination) -> Option<RouteSpec> {
         let qp = self.qps.get(&key).filter(|qp| qp.state == QpState::Rts && qp.queues.is_some())?;

@@ -2,16 +2,12 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use nix::sys::resource::{Resource, getrlimit};
-
-use super::{File, Kernel, Peer};
-use crate::control::{Call, Doorbell, EventCounts, FileId, FileKind, Handle, Kind, Reply, Request, wire};
+use super::{Effect, Emulator, File, Peer, Ticket};
+use crate::control::{Call, Doorbell, EventCounts, FileId, FileKind, Handle, Kind, Reply, Request};
+use crate::engine::News;
 use crate::shm::ContextId;
 use crate::topology::{Cdev, NodeId};
 use crate::{BUILD_ID, VerbError, require, verb_error};
-
-/// The descriptors that are kept free, so that a supervisor at its limit can still take a request in and say so.
-const SPARE_DESCRIPTORS: u64 = 16;
 
 /// The descriptors that came with a request, and those that go with its reply.
 pub struct Descriptors {
@@ -31,17 +27,7 @@ impl Descriptors {
     }
 }
 
-/// The table has holes, so only taking the spare descriptors shows that they are there.
-fn check_room(any: &OwnedFd) -> Result<(), VerbError> {
-    if (0..SPARE_DESCRIPTORS).map(|_| any.try_clone()).collect::<Result<Vec<_>, _>>().is_ok() {
-        return Ok(());
-    }
-    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-    let error = verb_error!(EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
-    Err(VerbError { is_own_shortage: true, ..error })
-}
-
-impl Kernel {
+impl Emulator {
     /// A process has connected.
     pub fn connect(&mut self, file: FileId, peer: Peer) {
         self.files.insert(file, File { peer, opened: None, context: None, revoked: None });
@@ -67,8 +53,8 @@ impl Kernel {
         }
     }
 
-    /// Serves one request. Unless it is a doorbell, its first descriptor is the socket for the reply.
-    pub fn serve(&mut self, file: FileId, request: Request, descriptors: Vec<OwnedFd>) {
+    /// Serves one request. Unless it is a doorbell, an [`Effect::Reply`] with its ticket follows, now or later.
+    pub fn serve(&mut self, file: FileId, ticket: Ticket, request: Request, descriptors: Vec<OwnedFd>) {
         if let Request::Doorbell(doorbell) = request {
             if let Ok(context) = self.context_of(file) {
                 self.doorbell(context, doorbell);
@@ -76,22 +62,21 @@ impl Kernel {
             return self.run_queues();
         }
         let mut descriptors = Descriptors { incoming: descriptors.into_iter(), outgoing: Vec::new() };
-        let Ok(socket) = descriptors.take() else { return };
         let keeps_descriptors =
             matches!(request, Request::Hello { .. } | Request::Verb(Call::OpenDevice(_) | Call::CreateCompChannel));
         self.catch_up();
         let earlier_waits = self.waits.len();
-        let room = if keeps_descriptors { check_room(&socket) } else { Ok(()) };
+        let room = if keeps_descriptors { self.environment.check_descriptors() } else { Ok(()) };
         let reply = room.and_then(|()| self.answer(file, request, &mut descriptors));
         let reply = reply.map_err(|error| VerbError { from_kernel: true, ..error });
         self.after_waits_from(earlier_waits, move |kernel| {
             // What the request set off, such as a flush, is visible when it returns.
             kernel.run_queues();
-            let outgoing: Vec<_> = descriptors.outgoing.iter().map(AsFd::as_fd).collect();
-            if let Err(errno) = wire::try_send(socket.as_fd(), &reply, &outgoing) {
-                let failure = Err::<Reply, _>(VerbError::system("the supervisor can't send its reply", errno));
-                let _ = wire::try_send(socket.as_fd(), &failure, &[]);
-            }
+            kernel.effects.push_back(Effect::Reply {
+                ticket,
+                reply: Box::new(reply),
+                descriptors: descriptors.outgoing,
+            });
         });
     }
 
@@ -249,8 +234,8 @@ impl Kernel {
         match doorbell {
             Doorbell::Send(qp) if owner(qp) == Some(context) => self.wake(qp),
             Doorbell::Receive(queue) if owner(queue) == Some(context) => self.receive_posted(queue),
-            Doorbell::Pushed(cq, news) if is_peer(cq) => self.cq_pushed(cq, news),
-            Doorbell::SrqLimit(srq) if is_peer(srq) => self.srq_limit_reached(srq),
+            Doorbell::News(News::Pushed(cq, news)) if is_peer(cq) => self.cq_pushed(cq, news),
+            Doorbell::News(News::SrqLimit(srq)) if is_peer(srq) => self.srq_limit_reached(srq),
             Doorbell::Release(offset) => self.context_mut(context).release(offset),
             Doorbell::Refused(verb, object, error) => self.record_refusal(context, verb, object, &error),
             _ => {}
@@ -259,11 +244,10 @@ impl Kernel {
 
     /// Acts on what the kernel's own engine has to tell.
     pub(super) fn hear_engine(&mut self) {
-        while let Some(doorbell) = self.engine.doorbells.pop() {
-            match doorbell {
-                Doorbell::Pushed(cq, news) => self.cq_pushed(cq, news),
-                Doorbell::SrqLimit(srq) => self.srq_limit_reached(srq),
-                _ => {}
+        while let Some(news) = self.engine.news.pop() {
+            match news {
+                News::Pushed(cq, news) => self.cq_pushed(cq, news),
+                News::SrqLimit(srq) => self.srq_limit_reached(srq),
             }
         }
     }

@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use crate::control::{DeviceStatus, NodeStatus, PortStatus, QpStatus, Status};
 use crate::topology::{DeviceId, NodeId, PortId};
 
-impl Kernel {
+impl Emulator {
     pub(super) fn status(&self) -> Status {
         let mut qps = self.qp_statuses();
         let node_status = |id: NodeId| {

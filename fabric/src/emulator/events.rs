@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use super::dispatch::Descriptors;
 use crate::VerbError;
 use crate::control::Handle;
@@ -79,7 +79,7 @@ impl EventFile {
     }
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn create_channel(&mut self, id: ContextId, descriptors: &mut Descriptors) -> Result<(), VerbError> {
         let (channel, reader) = EventFile::new()?;
         let inode = nix::sys::stat::fstat(&reader).map_err(|errno| VerbError::system("fstat", errno))?.st_ino;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use serde::Serialize;
 
-use super::Kernel;
+use super::Emulator;
 use crate::VerbError;
 use crate::control::{Call, FileId, FileKind, Handle, Reply};
 use crate::shm::{ContextId, Posted};
@@ -77,7 +77,7 @@ impl Record {
     }
 }
 
-impl Kernel {
+impl Emulator {
     /// Whether anybody reads the causes of failures.
     pub(super) fn explains(&self) -> bool {
         self.settings.explain || self.settings.trace

@@ -2,10 +2,10 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
 
 use super::Record;
-use crate::control::Traffic;
+use crate::VerbError;
+use crate::control::{FileId, Reply, Traffic};
 use crate::topology::{Node, NodeId, PortId};
 
 /// The machine around the kernel.
@@ -21,6 +21,9 @@ pub trait Environment {
 
     /// Shows a port's counters in its node's trees.
     fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()>;
+
+    /// Checks that the supervisor can afford to keep a few more descriptors.
+    fn check_descriptors(&mut self) -> Result<(), VerbError>;
 
     /// Traces an event, and explains it if it has a cause.
     fn record(&mut self, record: Record);
@@ -39,7 +42,6 @@ pub struct Settings {
 
 /// The other end of a new connection.
 pub struct Peer {
-    pub socket: Rc<OwnedFd>,
     pub pid: u32,
 }
 
@@ -52,4 +54,19 @@ pub struct Report {
     pub misuse: Vec<String>,
     /// The objects that `strict` saw leaked, a line each.
     pub warnings: Vec<String>,
+}
+
+/// Names a request until it is answered. The server chooses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+/// A message that the server must send for the emulator.
+pub enum Effect {
+    Reply {
+        ticket: Ticket,
+        reply: Box<Result<Reply, VerbError>>,
+        descriptors: Vec<OwnedFd>,
+    },
+    /// Makes a device file readable, with one byte.
+    Wake(FileId),
 }

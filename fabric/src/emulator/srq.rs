@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use super::Emulator;
 use super::context::unmappable;
 use super::grace::Users;
 use crate::control::{EventCounts, Handle, Kind, NewSrq, Queues};
@@ -64,7 +64,7 @@ pub fn receive_bytes(spec: RqSpec) -> u64 {
     u64::from(spec.capacity) * u64::from(spec.max_sge.next_power_of_two()) * 16
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn xrc_domain(&self, id: ContextId, xrcd: Handle) -> Result<u32, VerbError> {
         self.objects.check(id, Kind::Xrcd, xrcd).map(|()| self.xrc.handles[&xrcd].0)
     }

@@ -1,6 +1,6 @@
 //! A queue pair's state and attributes.
 
-use super::Kernel;
+use super::Emulator;
 use super::grace::Users;
 use super::qp::Qp;
 use crate::address::{Mtu, Psn, Qpn};
@@ -42,7 +42,7 @@ fn merge(attrs: &mut QpAttrs, new: &QpAttrs, mask: M) {
     }
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn query_qp(&self, key: Handle) -> QpAttrs {
         let qp = &self.qps[&key];
         let next_psn = |qp: &Qp| Some(qp.queues.as_ref()?.sender.queue.psn());

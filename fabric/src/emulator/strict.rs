@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::Hasher;
 
-use super::{Kernel, RecordKind};
+use super::{Emulator, RecordKind};
 use crate::address::Key;
 use crate::control::Handle;
 use crate::engine::Sender;
@@ -61,7 +61,7 @@ fn receive_with(queue: &ReceiveQueue, key: Key) -> Option<u64> {
         .map(|claim| queue.wr_id(claim))
 }
 
-impl Kernel {
+impl Emulator {
     fn misuse(&mut self, object: Handle, what: &str) {
         let record = self.on_object(RecordKind::Misuse, object, what);
         let subject = format!("{} of process {}", record.subject(), record.pid.unwrap_or_default());

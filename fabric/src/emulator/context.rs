@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Kernel;
+use super::Emulator;
 use super::datagram::Paths;
 use super::dispatch::Descriptors;
 use super::events::EventFile;
@@ -75,7 +75,7 @@ pub fn unmappable() -> VerbError {
     verb_error!(ENOMEM, "the supervisor has no address space left for the queues")
 }
 
-impl Kernel {
+impl Emulator {
     pub(super) fn context_mut(&mut self, id: ContextId) -> &mut Context {
         self.contexts.get_mut(&id).expect("objects end before their context")
     }
