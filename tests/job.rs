@@ -72,3 +72,24 @@ fn up_that_cannot_start_prints_no_variable() {
     let outcome = Fabric::new("ib-pair").outside("TMPDIR=/no/such fakeverbs up");
     outcome.assert_code(2).assert_stdout("").assert_printed("/no/such");
 }
+
+#[test]
+fn up_that_cannot_print_its_variables_leaves_no_fabric() {
+    let outcome = Fabric::new("ib-pair").outside("fakeverbs up >/dev/full || echo $?; ls -A tmp");
+    outcome.assert_stdout("2\n").assert_printed("No space left on device");
+}
+
+#[test]
+fn a_line_break_is_quoted_for_a_shell_and_refused_for_an_env_file() {
+    let script = r#"export TMPDIR=$PWD/a$'\n'EXTRA=1; mkdir "$TMPDIR"
+        fakeverbs up --format env || echo $?
+        eval "$(fakeverbs up)"; hostname; fakeverbs down; echo "${EXTRA-none}"; ls -A "$TMPDIR""#;
+    Fabric::new("ib-pair").outside(script).assert_stdout("2\nnode1\nnone\n").assert_printed("can't hold a line break");
+}
+
+#[test]
+fn mpirun_reaches_its_nodes_whatever_the_fabrics_path_holds() {
+    let script = r#"export TMPDIR="$PWD/a b:c"; mkdir "$TMPDIR"
+        fakeverbs run -- env -u TMPDIR mpirun.openmpi --host node2 hostname"#;
+    Fabric::new("ib-pair").outside(script).assert_success().assert_stdout("node2\n");
+}

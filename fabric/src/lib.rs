@@ -11,6 +11,7 @@ pub mod fault;
 pub mod ids;
 pub mod loopback;
 pub mod shm;
+pub mod site;
 pub mod topology;
 #[cfg(feature = "topology-files")]
 pub mod topology_file;

@@ -4,4 +4,5 @@ pub mod capture;
 pub mod doctor;
 pub mod nodes;
 pub mod supervisor;
+pub mod symbols;
 pub mod sysfs;

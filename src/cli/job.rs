@@ -1,10 +1,11 @@
 //! `fakeverbs up` and `fakeverbs down`: a fabric for a whole job.
 
 use std::ffi::OsStr;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
-use harness::nodes::{Site, daemon};
+use harness::nodes::{Environment, Site, daemon};
 
 use super::outcome;
 use super::start::FabricArgs;
@@ -30,24 +31,35 @@ enum Format {
 pub fn up(args: UpArgs) -> super::Result<ExitCode> {
     let (plan, node) = args.fabric.plan()?;
     let name = plan.topology.node(node).name.clone();
+    let announce = |environment: &Environment| {
+        let lines = environment.changes.iter().map(|(name, value)| line(args.format, name, value.as_deref()));
+        io::stdout().write_all(&lines.collect::<io::Result<Vec<_>>>()?.concat())?;
+        io::stdout().flush()
+    };
     // SAFETY: nothing has started a thread yet.
-    let environment = unsafe { daemon::up(plan, &name) }?;
-    let lines = environment.changes.iter().map(|(name, value)| line(args.format, name.as_bytes(), value.as_deref()));
-    super::print(&lines.collect::<Vec<_>>().concat())
+    unsafe { daemon::up(plan, &name, announce) }?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn down() -> super::Result<ExitCode> {
     Ok(outcome::of_fabric(None, &daemon::down(&Site::current()?)?))
 }
 
-fn line(format: Format, name: &[u8], value: Option<&OsStr>) -> Vec<u8> {
-    match (format, value) {
+fn line(format: Format, variable: &OsStr, value: Option<&OsStr>) -> io::Result<Vec<u8>> {
+    let name = variable.as_bytes();
+    Ok(match (format, value) {
+        // What follows a line break would be read as another variable.
+        (Format::Env, Some(value)) if value.as_bytes().iter().any(|byte| b"\n\r".contains(byte)) => {
+            let cause =
+                format!("{} would be {value:?}, and `--format env` can't hold a line break", variable.display());
+            return Err(io::Error::other(cause));
+        }
         (Format::Sh, Some(value)) => [b"export ", name, b"=", &quoted(value.as_bytes()), b"\n"].concat(),
         (Format::Sh, None) => [b"unset ", &quoted(name)[..], b"\n"].concat(),
         (Format::Env, Some(value)) => [name, b"=", value.as_bytes(), b"\n"].concat(),
         // Such files have no way to remove a variable.
         (Format::Env, None) => Vec::new(),
-    }
+    })
 }
 
 fn quoted(text: &[u8]) -> Vec<u8> {

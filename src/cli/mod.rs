@@ -57,7 +57,7 @@ pub fn main() -> ExitCode {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::from(128 + libc::SIGPIPE as u8);
         }
-        eprintln!("fakeverbs: {error}");
+        outcome::say(error);
         ExitCode::from(if is_ssh { ssh::FAILURE } else { 2 })
     })
 }

@@ -22,6 +22,9 @@ pub struct FabricArgs {
     /// Say on stderr why each verb, request or packet failed.
     #[arg(long)]
     explain: bool,
+    /// Explain, and fold nothing: every flush, probe and repeat gets its line.
+    #[arg(long)]
+    explain_all: bool,
     /// Record verbs, completions, connection events and faults in FILE, as JSON Lines.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -40,7 +43,14 @@ impl FabricArgs {
         let topology = topology_file::load(&self.fabric)?;
         let node = self.node.map_or(Ok(NodeId(0)), |name| topology.node_named(&name))?;
         let trace = self.trace.map(std::path::absolute).transpose()?;
-        let options = Options { explain: self.explain, trace, strict: self.strict, seed: self.seed };
+        let options = Options {
+            explain: self.explain,
+            explain_all: self.explain_all,
+            trace,
+            strict: self.strict,
+            seed: self.seed,
+            ..Options::default()
+        };
         Ok((Plan { topology, options, library: fakeverbs::library::path()?, program: env::current_exe().ok() }, node))
     }
 }

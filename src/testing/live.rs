@@ -101,7 +101,8 @@ impl Fabric {
     ///
     /// # Errors
     ///
-    /// [`Error::Misuse`] with what [`Setup::strict`](crate::Setup::strict) found.
+    /// [`Error::Misuse`] with what [`Setup::strict`](crate::Setup::strict) found; [`Error::Fabric`] if the supervisor
+    /// failed.
     pub fn stop(self) -> Result<(), Error> {
         self.finish(false)
     }
@@ -117,16 +118,17 @@ impl Fabric {
         if let Some(seed) = report.seed.filter(|_| failed || !report.misuse.is_empty()) {
             eprintln!("fakeverbs: to get the same random faults again, use .seed({seed})");
         }
-        if report.misuse.is_empty() {
-            return Ok(());
-        }
-        let misuse = Error::Misuse(report.misuse);
+        let error = match report.failure {
+            Some(failure) => Error::Fabric(failure),
+            None if report.misuse.is_empty() => return Ok(()),
+            None => Error::Misuse(report.misuse),
+        };
         if failed {
             // The test reports its own failure, of which this may be the cause.
-            eprintln!("fakeverbs: {misuse}");
+            eprintln!("fakeverbs: {error}");
             return Ok(());
         }
-        Err(misuse)
+        Err(error)
     }
 }
 

@@ -39,7 +39,11 @@ fn beside_bystanders(rounds: u64, client: impl Fn(&Path, &mut Rng) + Sync) {
             fs::write(directory.join("finished"), "").unwrap();
             assert!(result.is_ok(), "seed {}", seed());
         });
-        leaves_nothing_behind(&fabric, r#"printf %s "$FAKEVERBS_FABRIC" >site"#, "chaos --only bystander");
+        leaves_nothing_behind(
+            &fabric,
+            r#"printf %s "$supervisor/root$FAKEVERBS_FABRIC" >site"#,
+            "chaos --only bystander",
+        );
     });
 }
 

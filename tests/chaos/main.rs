@@ -2,6 +2,7 @@
 
 mod garbage;
 mod shortage;
+mod stalls;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -61,3 +61,33 @@ fn a_fabric_on_a_full_disk_names_the_cause_and_leaves_nothing() {
         fails_clearly_until_it_works(limits, on_small_disk, "No space left on device");
     }
 }
+
+#[test]
+fn a_bystander_keeps_its_verbs_while_others_use_up_the_supervisors_descriptors() {
+    let fabric = Fabric::new("ib-pair").client_with("chaos_descriptors", "cc", &["rig.c", "-libverbs"]);
+    fabric.outside("ulimit -n 96; fakeverbs run -- chaos_descriptors --only stand_by").assert_success();
+}
+
+#[test]
+fn a_device_added_on_a_full_disk_gets_its_files_once_there_is_room() {
+    let inside = "fakeverbs fault remove node1
+        cat /dev/zero >small/fill || true
+        fakeverbs fault add node1/fake0 || echo refused
+        rm small/fill
+        until cat /sys/class/infiniband/fake0/ports/1/state 2>/dev/null; do sleep 0.02; done
+        ibv_devinfo | grep -c PORT_ACTIVE";
+    let script = "mkdir small
+        unshare -Urm bash -ec 'mount -t tmpfs -o size=8m tmpfs small
+            TMPDIR=$PWD/small fakeverbs run --isolation preload -- bash -e inside'";
+    let outcome = Fabric::new("ib-pair").file("inside", inside).outside(script);
+    outcome.assert_success().assert_stdout("refused\n4: ACTIVE\n1\n").assert_printed("No space left on device");
+}
+
+#[test]
+fn a_trace_on_a_full_disk_ends_at_a_whole_line_and_the_run_goes_on() {
+    let script = "mkdir small
+        unshare -Urm bash -ec 'mount -t tmpfs -o size=4k tmpfs small
+            fakeverbs run --trace small/trace -- bash -ec \"for round in {1..20}; do ibv_devinfo; done\" >/dev/null
+            tail -c 2 small/trace'";
+    Fabric::new("ib-pair").outside(script).assert_success().assert_stdout("}\n").assert_printed("ends here: No space");
+}

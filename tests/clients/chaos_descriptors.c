@@ -45,7 +45,7 @@ CASE(sending_at_the_limit_needs_no_descriptor) {
         pair(&a, &b, IBV_QPT_RC);
         int taken[1024], count = 0;
         while ((taken[count] = dup(0)) >= 0) count++;
-        REFUSED(ibv_alloc_pd(a.pd->context), EMFILE);
+        REFUSED(ibv_create_comp_channel(a.context), EMFILE);
         for (int i = 0; i < spare; i++) close(taken[--count]);
         send_checked(&a, &b, 5000, spare);
         while (count) close(taken[--count]);
@@ -53,6 +53,21 @@ CASE(sending_at_the_limit_needs_no_descriptor) {
         close_side(&b);
         CHECK_EQ(open_descriptors(), before);
     }
+}
+
+CASE(verbs_that_need_no_descriptor_on_linux_need_none) {
+    struct side a, b;
+    open_pair(&a, &b);
+    set_limit(64);
+    while (dup(0) >= 0) {}
+    OK(ibv_query_port(a.context, 1, &a.port));
+    OK(ibv_dereg_mr(MADE(ibv_reg_mr(a.pd, a.buffer, 64, FULL_ACCESS))));
+    OK(ibv_destroy_cq(MADE(ibv_create_cq(a.context, 16, NULL, NULL, 0))));
+    aim_pair(&a, &b, IBV_QPT_RC);
+    start_pair(&a, &b);
+    send_checked(&a, &b, 5000, 1);
+    close_side(&a);
+    close_side(&b);
 }
 
 /* For a supervisor with a low limit. Each filler has the same limit, so it takes several to fill the supervisor. */
@@ -83,4 +98,29 @@ ROLE(fill_the_supervisor) {
     while (count--) close(sockets[count]), reap(pids[count]);
     pair(&a, &b, IBV_QPT_RC);
     send_checked(&a, &b, 5000, 2);
+}
+
+/* Keeps asking for descriptors of the supervisor, and says when it was first refused. */
+ROLE(hoarder) {
+    struct ibv_context *context = open_device(NULL);
+    meet(parent);
+    meet(parent);
+    while (ibv_create_comp_channel(context)) {}
+    tell(parent, "!", 1);
+    while (!readable_within(parent, 0)) ibv_create_comp_channel(context);
+}
+
+ROLE(stand_by) {
+    struct side a, b;
+    pid_t pids[8];
+    int sockets[COUNT(pids)];
+    char refused;
+    pair(&a, &b, IBV_QPT_RC);
+    for (int i = 0; i < COUNT(pids); i++) meet(sockets[i] = spawn(NULL, "hoarder", &pids[i]));
+    EACH(socket, sockets) meet(*socket);
+    EACH(socket, sockets) hear(*socket, &refused, 1);
+    for (int round = 0; round < 300; round++) OK(ibv_dealloc_pd(MADE(ibv_alloc_pd(a.context))));
+    send_checked(&a, &b, 5000, 1);
+    EACH(socket, sockets) tell(*socket, "!", 1);
+    EACH(pid, pids) reap(*pid);
 }

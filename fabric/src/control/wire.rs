@@ -1,12 +1,12 @@
 //! Messages and descriptors over Unix sockets.
-//!
-//! A request that wants an answer carries a fresh socket for it as its first descriptor. So threads, and
-//! processes that share a connection after `fork` or `dup`, never read each other's replies and need no lock, and
-//! the connection itself is readable only when the supervisor signals an event on it.
+
+mod caller;
+mod incoming;
+mod mailbox;
 
 use std::fs::File;
 use std::io::{IoSlice, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -14,12 +14,13 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
+use nix::sys::socket::{self, ControlMessage, MsgFlags, UnixAddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{FileKind, Reply, Request, SOCKET_NAME};
-use crate::{BUILD_ID, VerbError, verb_error};
+pub use self::caller::{Connection, call, call_with, notify, notify_from};
+pub use self::incoming::{Incoming, ReturnAddress, receive_request};
+pub use self::mailbox::{Claim, Mailbox};
 
 /// A longer message travels in a memfd, as the last descriptor, so that sending it never has to wait.
 const MAX_DIRECT: usize = 4096;
@@ -60,12 +61,16 @@ pub fn send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[Borrow
 /// Receives one message. The end of the stream is ECONNRESET, garbage is EPROTO, and EMFILE means that the
 /// message's descriptors did not fit in this process.
 pub fn receive<T: DeserializeOwned>(from: BorrowedFd<'_>) -> nix::Result<(T, Vec<OwnedFd>)> {
+    receive_with(from, |body| postcard::from_bytes(body).ok())
+}
+
+fn receive_with<T>(from: BorrowedFd<'_>, decode: impl FnOnce(&[u8]) -> Option<T>) -> nix::Result<(T, Vec<OwnedFd>)> {
     let mut buffer = [0; MAX_DIRECT];
     let (length, mut descriptors) = receive_bytes(from, &mut buffer)?;
     let message = match &buffer[..length] {
         [] => return Err(Errno::ECONNRESET),
-        [DIRECT, body @ ..] => postcard::from_bytes(body).ok(),
-        [INDIRECT] => descriptors.pop().and_then(read_spill).and_then(|body| postcard::from_bytes(&body).ok()),
+        [DIRECT, body @ ..] => decode(body),
+        [INDIRECT] => descriptors.pop().and_then(read_spill).and_then(|body| decode(&body)),
         _ => None,
     };
     Ok((message.ok_or(Errno::EPROTO)?, descriptors))
@@ -123,46 +128,6 @@ impl Drop for Uncancellable {
     }
 }
 
-fn failure(errno: Errno) -> VerbError {
-    match errno {
-        Errno::EPIPE | Errno::ECONNRESET | Errno::ENOTCONN => {
-            verb_error!(EIO, "the fabric's supervisor is gone")
-        }
-        other => VerbError::system("talking to the fabric's supervisor", other),
-    }
-}
-
-/// Sends a request with descriptors and waits for the reply and its descriptors. Signals do not interrupt it.
-pub fn call_with(
-    connection: BorrowedFd<'_>,
-    request: &Request,
-    descriptors: &[BorrowedFd<'_>],
-) -> Result<(Reply, Vec<OwnedFd>), VerbError> {
-    let _uncancellable = Uncancellable::new();
-    let (ours, theirs) =
-        socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).map_err(failure)?;
-    send(connection, request, &[&[theirs.as_fd()], descriptors].concat()).map_err(failure)?;
-    drop(theirs);
-    loop {
-        match receive::<Result<Reply, VerbError>>(ours.as_fd()) {
-            Ok((reply, descriptors)) => return Ok((reply?, descriptors)),
-            Err(Errno::EINTR) => {}
-            Err(errno) => return Err(failure(errno)),
-        }
-    }
-}
-
-/// Sends a request and waits for the reply.
-pub fn call(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, VerbError> {
-    call_with(connection, request, &[]).map(|(reply, _)| reply)
-}
-
-/// Sends a request that gets no reply.
-pub fn notify(connection: BorrowedFd<'_>, request: &Request) -> Result<(), VerbError> {
-    let _uncancellable = Uncancellable::new();
-    send(connection, request, &[]).map_err(failure)
-}
-
 /// Runs `action` with the address of the socket `name` in `directory`, however long that path is.
 pub fn with_address<T>(
     directory: &Path,
@@ -174,30 +139,4 @@ pub fn with_address<T>(
     }
     let handle = nix::fcntl::open(directory, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?;
     action(&UnixAddr::new(format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()).as_str())?)
-}
-
-/// A connection to the supervisor. Closing its last copy frees everything that was made through it.
-#[derive(Debug)]
-pub struct Connection(pub OwnedFd);
-
-impl Connection {
-    /// Connects to the fabric in `directory`, as a file of `node`. An [`FileKind::Admin`] file may leave `node` empty.
-    pub fn open(directory: &Path, kind: FileKind, node: &str) -> Result<Self, VerbError> {
-        let unreachable = |errno| VerbError::system(&format!("no fabric answers at {}", directory.display()), errno);
-        let fd =
-            socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).map_err(failure)?;
-        loop {
-            match with_address(directory, SOCKET_NAME, |address| socket::connect(fd.as_raw_fd(), address)) {
-                Err(Errno::EINTR) => {}
-                result => break result.map_err(unreachable)?,
-            }
-        }
-        call(fd.as_fd(), &Request::Hello { build: BUILD_ID.into(), kind, node: node.into() })?;
-        Ok(Self(fd))
-    }
-
-    /// Sends a request and waits for the reply.
-    pub fn call(&self, request: &Request) -> Result<Reply, VerbError> {
-        call(self.0.as_fd(), request)
-    }
 }

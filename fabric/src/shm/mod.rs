@@ -22,6 +22,7 @@ pub use cq::{CompletionRing, CqSpec, Entry, Pushed, Tag};
 pub use header::{Gate, Hazard, Header, Presence};
 pub use keys::{Denial, KeyEntry, KeyKind, KeyTable, LastRegion};
 pub use mapping::{Hint, Ref, Shared, Slice, prefetch_for_write};
+pub(crate) use mapping::{Mapping, create_file, load_bytes, store_bytes};
 pub use memory::{Canary, CopyError, Memory, MemorySpec, Span, Target};
 pub use rq::{Claim, Next, Outcome, ReceiveQueue, RqSpec, SCATTER_MAX};
 pub use sq::{Holder, Posted, SendQueue, SqSpec};

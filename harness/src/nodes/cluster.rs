@@ -1,13 +1,12 @@
 //! A fabric from its start to its end: its directory, its supervisor and its keeper.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
 use fabric::topology::{NodeId, Topology};
 
-use super::directory::Directory;
+use super::directory::{self, Directory};
 use super::error::{Context, Error, Result};
 use super::keeper::{Keeper, Order};
 use super::{Invocation, Isolation, Site, launch, processes};
@@ -37,7 +36,8 @@ pub struct Cluster {
     site: Site,
     supervisor: Option<Supervisor>,
     custody: Custody,
-    directory: Option<Directory>,
+    /// The fabric's own, and perhaps another for the ssh stand-in.
+    directories: Vec<Directory>,
 }
 
 impl Cluster {
@@ -116,8 +116,11 @@ impl Cluster {
 
     fn lay_out(plan: &Plan, isolation: Isolation) -> Result<Self> {
         let directory = Directory::create()?;
-        let site = Site::create(directory.path(), plan, isolation)?;
-        Ok(Self { site, supervisor: None, custody: Custody::Nobody, directory: Some(directory) })
+        let needs_annex = plan.program.is_some() && !directory::is_plain(directory.path());
+        let annex = needs_annex.then(Directory::create_plain).transpose()?;
+        let site = Site::create(directory.path(), annex.as_ref().map(Directory::path), plan, isolation)?;
+        let directories = [directory].into_iter().chain(annex).collect();
+        Ok(Self { site, supervisor: None, custody: Custody::Nobody, directories })
     }
 
     fn supervise(&mut self, plan: Plan, observer: NodeObserver) -> Result<()> {
@@ -140,7 +143,7 @@ impl Cluster {
             Custody::Nobody => {}
         }
         let report = self.supervisor.take().map(Supervisor::stop).unwrap_or_default();
-        self.directory = None;
+        self.directories.clear();
         if let Custody::Keeper(keeper) = custody {
             keeper.reap();
         }
@@ -161,7 +164,7 @@ fn relay_to(keeper: Arc<Keeper>) -> NodeObserver {
             NodeChange::Carrier { netdev, up } => Order::Carrier { node, netdev, up },
         };
         if let Err(error) = keeper.order(&order) {
-            let _ = writeln!(io::stderr(), "fakeverbs: {error}");
+            tracing::warn!("{error}");
         }
     })
 }

@@ -25,8 +25,18 @@ pub(super) struct Directory {
 }
 
 impl Directory {
+    /// In TMPDIR if that is set.
     pub fn create() -> Result<Self> {
-        let parent = parent();
+        let chosen = env::var_os("TMPDIR").filter(|path| !path.is_empty());
+        Self::create_in(&chosen.map_or_else(default_parent, PathBuf::from))
+    }
+
+    /// A directory whose path [`is_plain`].
+    pub fn create_plain() -> Result<Self> {
+        Self::create_in(&default_parent())
+    }
+
+    fn create_in(parent: &Path) -> Result<Self> {
         let purpose = format!("make the fabric's directory in {}", parent.display());
         let parent = parent.canonicalize().trying_to(&purpose)?;
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -76,15 +86,18 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(doomed)
 }
 
-/// TMPDIR if it is set. Otherwise memory is preferred, where a node's sysfs takes a fraction of the time.
-fn parent() -> PathBuf {
-    if let Some(chosen) = env::var_os("TMPDIR").filter(|path| !path.is_empty()) {
-        return chosen.into();
-    }
+/// Whether a path means itself to a shell and to `mpirun`, which splits its launcher's at spaces and colons.
+pub(super) fn is_plain(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte))
+}
+
+/// Memory is preferred, where a node's sysfs takes a fraction of the time.
+fn default_parent() -> PathBuf {
     // `su` and containers hand down a runtime directory that is another user's, or absent.
     let usable = |path: &PathBuf| {
         let size = statvfs(path).map_or(0, |space| u128::from(space.blocks()) * u128::from(space.fragment_size()));
-        path.is_absolute() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok() && size >= ROOMY
+        let open = access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+        path.is_absolute() && is_plain(path) && open && size >= ROOMY
     };
     let in_memory = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     in_memory.into_iter().chain(["/dev/shm".into()]).find(usable).unwrap_or_else(|| "/tmp".into())

@@ -37,7 +37,13 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub(super) fn of_node(directory: &Path, node: &str, isolation: Isolation, library: &Path) -> Self {
+    pub(super) fn of_node(
+        directory: &Path,
+        node: &str,
+        isolation: Isolation,
+        library: &Path,
+        ssh: Option<&Path>,
+    ) -> Self {
         let mut environment = Self { changes: Vec::new() };
         environment.set(FABRIC_VARIABLE, directory);
         environment.set(NODE_VARIABLE, node);
@@ -48,9 +54,8 @@ impl Environment {
             options if options.is_empty() => environment.set("ASAN_OPTIONS", ASAN_OPTION),
             options => environment.set("ASAN_OPTIONS", format!("{ASAN_OPTION}:{options}")),
         }
-        let ssh = directory.join(SSH_NAME);
-        if ssh.is_symlink() {
-            environment.direct_launchers_to(&ssh);
+        if let Some(ssh) = ssh {
+            environment.direct_launchers_to(ssh);
         }
         environment
     }

@@ -88,6 +88,8 @@ impl Keeper {
 
     /// Returns when the order is carried out.
     pub fn order(&self, order: &Order) -> Result<()> {
+        // A keeper that was stopped would hold up the supervisor.
+        let _ = kill(self.pid, Signal::SIGCONT);
         self.exchange(Some(order))
     }
 
@@ -202,6 +204,14 @@ fn detach() -> Result<SignalFd> {
         .trying_to("watch for exits")
 }
 
+/// A command that is stopped would not end until somebody continued it.
+fn forward(command: Pid, number: i32) {
+    let _ = kill(command, Signal::try_from(number).ok());
+    if [libc::SIGTERM, libc::SIGHUP].contains(&number) {
+        let _ = kill(command, Signal::SIGCONT);
+    }
+}
+
 fn report_exits(callers: &mut [Caller]) {
     let mut status = 0;
     // SAFETY: the pointer is to a live integer. nix's wrapper loses the status of a death by a real-time signal.
@@ -251,7 +261,7 @@ impl Server<'_> {
                 (caller.descriptors, caller.directory) = (Vec::new(), None);
                 let _ = wire::try_send(caller.connection.as_fd(), &started, &[]);
             }
-            Ok((Call::Signal(number), _)) => drop(caller.command.map(|pid| kill(pid, Signal::try_from(number).ok()))),
+            Ok((Call::Signal(number), _)) => caller.command.into_iter().for_each(|pid| forward(pid, number)),
             Err(_) => {
                 let _ = caller.command.map(|pid| kill(pid, Signal::SIGKILL));
                 return false;

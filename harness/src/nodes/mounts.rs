@@ -43,7 +43,8 @@ pub(super) fn arrange(site: &Site, node: &str) -> Result<()> {
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none).trying_to("make the node's mounts private")?;
     let root = node_root(site.directory(), node);
     arrange_sys(&root.join("sys")).trying_to("mount the node's /sys")?;
-    arrange_dev(&root.join("dev"), &[site.directory(), site.library()]).trying_to("mount the node's /dev")?;
+    let needed: Vec<_> = [site.directory(), site.library()].into_iter().chain(site.ssh()).collect();
+    arrange_dev(&root.join("dev"), &needed).trying_to("mount the node's /dev")?;
     arrange_identity(&root, &site.directory().join(HOSTS_NAME)).trying_to("give the node its names")
 }
 

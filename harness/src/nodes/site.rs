@@ -23,6 +23,8 @@ pub(super) const HOSTS_NAME: &str = "hosts";
 struct Settings {
     isolation: Isolation,
     library: PathBuf,
+    /// The ssh stand-in, by a path that launchers can take.
+    ssh: Option<PathBuf>,
 }
 
 /// A way into a live fabric. It doesn't keep the fabric alive.
@@ -33,13 +35,20 @@ pub struct Site {
 }
 
 impl Site {
-    /// Writes the files that all nodes share.
-    pub(super) fn create(directory: &Path, plan: &super::Plan, isolation: Isolation) -> Result<Self> {
-        let settings = Settings { isolation, library: plan.library.clone() };
+    /// Writes the files that all nodes share. `annex` gets another ssh stand-in, which launchers then use.
+    pub(super) fn create(
+        directory: &Path,
+        annex: Option<&Path>,
+        plan: &super::Plan,
+        isolation: Isolation,
+    ) -> Result<Self> {
+        let ssh = plan.program.as_ref().map(|_| annex.unwrap_or(directory).join(SSH_NAME));
+        let settings = Settings { isolation, library: plan.library.clone(), ssh };
         let write = || {
             fs::write(directory.join(SETTINGS_NAME), serde_json::to_vec(&settings)?)?;
             fs::write(directory.join(HOSTS_NAME), hosts(&plan.topology))?;
-            plan.program.iter().try_for_each(|program| symlink(program, directory.join(SSH_NAME)))
+            let Some(program) = &plan.program else { return Ok(()) };
+            [directory].into_iter().chain(annex).try_for_each(|place| symlink(program, place.join(SSH_NAME)))
         };
         write().trying_to(format_args!("write in {}", directory.display()))?;
         Ok(Self { directory: directory.into(), settings })
@@ -85,6 +94,10 @@ impl Site {
         &self.settings.library
     }
 
+    pub(super) fn ssh(&self) -> Option<&Path> {
+        self.settings.ssh.as_deref()
+    }
+
     /// Asks the supervisor one question.
     ///
     /// # Errors
@@ -110,7 +123,7 @@ impl Site {
         let root = control::node_root(&self.directory, node);
         write_once(&root.join("boot_id"), &boot_id())?;
         write_once(&root.join("hostname"), &format!("{node}\n"))?;
-        Ok(Environment::of_node(&self.directory, node, self.isolation(), self.library()))
+        Ok(Environment::of_node(&self.directory, node, self.isolation(), self.library(), self.ssh()))
     }
 
     /// Runs a command on a node, in place of this process where the isolation allows that.

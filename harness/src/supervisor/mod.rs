@@ -1,33 +1,59 @@
 //! The supervisor: it plays kernel and subnet manager for one fabric.
 
 mod explain;
+mod log;
+mod outlet;
+mod replies;
+mod report;
 mod server;
 mod surroundings;
 mod trace;
+mod trees;
 
+use std::cell::RefCell;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-pub use fabric::emulator::Report;
 use fabric::emulator::{Emulator, Settings};
 use fabric::topology::{NodeId, Topology};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use server::Server;
-use surroundings::Surroundings;
+
+use self::explain::Explainer;
+use self::log::Stderr;
+pub use self::outlet::Outlet;
+use self::replies::Replies;
+pub use self::report::Report;
+use self::server::Server;
+use self::surroundings::Surroundings;
+use self::trace::Trace;
+use self::trees::Trees;
 
 /// What to observe.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Say on stderr why each verb, request or packet failed.
     pub explain: bool,
+    /// Explain, and fold nothing.
+    pub explain_all: bool,
+    /// Have programs say where they make their calls, as `explain` and `strict` do too.
+    pub call_sites: bool,
     /// Record events in this file.
     pub trace: Option<PathBuf>,
     /// Look for misuse that hardware lets pass by luck.
     pub strict: bool,
     /// The seed of the random faults; `None` draws one.
     pub seed: Option<u64>,
+}
+
+impl Options {
+    /// Whether the supervisor was asked to print on stderr.
+    pub fn speaks(&self) -> bool {
+        self.explain || self.explain_all || std::env::var_os(log::LEVEL_VARIABLE).is_some()
+    }
 }
 
 /// A change that a fault made and that the node's isolation must follow.
@@ -56,7 +82,7 @@ pub struct Config {
 /// A running supervisor, on a thread of its own. Dropping it stops the fabric.
 pub struct Supervisor {
     stop: Arc<EventFd>,
-    thread: Option<JoinHandle<Report>>,
+    thread: Option<JoinHandle<io::Result<fabric::emulator::Report>>>,
     _aliases: Option<fabric::loopback::Reservation>,
 }
 
@@ -69,21 +95,18 @@ impl Supervisor {
         let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (started, outcome) = mpsc::channel();
         let stop_signal = Arc::clone(&stop);
-        let thread = thread::Builder::new().name("supervisor".into()).spawn(move || {
-            let server = match boot(config).and_then(|emulator| Server::new(listener, emulator)) {
-                Ok(server) => server,
-                Err(error) => {
-                    let _ = started.send(Err(error));
-                    return Report::default();
-                }
-            };
-            let _ = started.send(Ok(()));
-            server.run(&*stop_signal).map(Emulator::shut_down).unwrap_or_else(|error| {
-                eprintln!("fakeverbs: the supervisor failed: {error}");
-                Report::default()
-            })
-        })?;
-        outcome.recv().map_err(io::Error::other)??;
+        let serve = move || {
+            let stderr = Stderr::open();
+            let log = log::subscriber(stderr.clone())?;
+            let _log = tracing::dispatcher::set_default(&log);
+            let server = boot(config, listener, stderr)?;
+            let _ = started.send(());
+            server.run(&*stop_signal).map(Emulator::shut_down)
+        };
+        let thread = thread::Builder::new().name("supervisor".into()).spawn(serve)?;
+        if outcome.recv().is_err() {
+            return Err(report::outcome(thread.join()).err().unwrap_or_else(|| io::ErrorKind::Other.into()));
+        }
         Ok(Self { stop, thread: Some(thread), _aliases: aliases })
     }
 
@@ -94,7 +117,7 @@ impl Supervisor {
 
     fn join(&mut self) -> Report {
         let _ = self.stop.write(1);
-        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+        self.thread.take().map(|thread| Report::new(report::outcome(thread.join()))).unwrap_or_default()
     }
 }
 
@@ -104,15 +127,46 @@ impl Drop for Supervisor {
     }
 }
 
-fn boot(config: Config) -> io::Result<Emulator> {
+fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server> {
     let Config { topology, directory, isolation, options, observer } = config;
     let settings = Settings {
         isolation,
-        explain: options.explain,
+        explain: options.explain || options.explain_all,
         trace: options.trace.is_some(),
         strict: options.strict,
         seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
     };
-    let environment = Surroundings::new(directory, &options, &settings, observer)?;
-    Emulator::new(topology, settings, Box::new(environment)).map_err(|error| io::Error::other(error.cause))
+    let replies = Replies::new(settings.explain || settings.strict || options.call_sites)?;
+    let trees = Rc::new(RefCell::new(Trees::new(directory)));
+    let environment = Surroundings {
+        trees: Rc::clone(&trees),
+        observer,
+        trace: options.trace.as_deref().map(|path| Trace::create(path, settings.seed)).transpose()?,
+        explainer: settings.explain.then(|| Explainer::start(options.explain_all, stderr)).transpose()?,
+    };
+    let emulator = Emulator::new(topology, settings, Box::new(environment));
+    Server::new(listener, emulator.map_err(|error| io::Error::other(error.cause))?, replies, trees)
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric::control::{Connection, FileKind, Request};
+
+    use super::*;
+
+    #[test]
+    fn a_panic_fails_its_caller_and_is_in_the_report() {
+        let directory = tempfile::tempdir().unwrap();
+        let config = Config {
+            topology: fabric::topology_file::load("ib-pair").unwrap(),
+            directory: directory.path().into(),
+            isolation: "preload".into(),
+            options: Options { strict: true, ..Options::default() },
+            observer: Box::new(|_, _| panic!("on purpose")),
+        };
+        let supervisor = Supervisor::start(config).unwrap();
+        let connection = Connection::open(directory.path(), FileKind::Admin, "").unwrap();
+        assert!(connection.call(&Request::Fault(vec!["crash".into(), "node1".into()])).is_err());
+        assert!(supervisor.stop().failure.is_some_and(|failure| failure.ends_with("on purpose")));
+    }
 }

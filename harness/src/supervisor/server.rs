@@ -1,20 +1,24 @@
 //! The supervisor's event loop: it carries messages between sockets and the [`Emulator`].
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use fabric::VerbError;
-use fabric::control::{FileId, Reply, Request, SOCKET_NAME, wire};
-use fabric::emulator::{Effect, Emulator, Peer, Ticket};
+use fabric::control::wire::{self, Incoming};
+use fabric::control::{FileId, Request, SOCKET_NAME};
+use fabric::emulator::{Effect, Emulator, Peer};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, sockopt};
 use rustc_hash::FxHashMap;
+
+use super::replies::Replies;
+use super::trees::Trees;
 
 const LISTENER: u64 = u64::MAX;
 const STOP: u64 = u64::MAX - 1;
@@ -44,24 +48,26 @@ pub struct Server {
     listener: OwnedFd,
     files: FxHashMap<FileId, Rc<OwnedFd>>,
     next_file: u32,
-    /// The socket for the reply to each request that has none yet.
-    unanswered: FxHashMap<Ticket, OwnedFd>,
-    next_ticket: u64,
+    /// Closed to make room for a connection, which can then be told that there is none.
+    spare: Option<OwnedFd>,
+    replies: Replies,
+    trees: Rc<RefCell<Trees>>,
     emulator: Emulator,
 }
 
 impl Server {
-    pub fn new(listener: OwnedFd, emulator: Emulator) -> io::Result<Self> {
+    pub fn new(listener: OwnedFd, emulator: Emulator, replies: Replies, trees: Rc<RefCell<Trees>>) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         Ok(Self {
             hangups: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             epoll,
+            spare: Some(listener.try_clone()?),
             listener,
             files: FxHashMap::default(),
             next_file: 0,
-            unanswered: FxHashMap::default(),
-            next_ticket: 0,
+            replies,
+            trees,
             emulator,
         })
     }
@@ -83,6 +89,7 @@ impl Server {
             }
             self.emulator.tick();
             self.send_effects();
+            self.trees.borrow_mut().repair_if_due(Instant::now());
             // One more round takes in what the last processes sent before they ended.
             if stopping {
                 return Ok(self.emulator);
@@ -92,7 +99,8 @@ impl Server {
     }
 
     fn until_deadline(&self) -> Option<Duration> {
-        self.emulator.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        let deadlines = [self.emulator.next_deadline(), self.trees.borrow().next_repair()];
+        deadlines.into_iter().flatten().min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     fn wait(&self, events: &mut [EpollEvent], timeout: Option<Duration>) -> io::Result<usize> {
@@ -112,8 +120,9 @@ impl Server {
 
     fn accept(&mut self) {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let Ok(raw) = socket::accept4(self.listener.as_raw_fd(), flags) else {
-            // The supervisor keeps descriptors in reserve, so this is rare; don't spin on it.
+        let accept = || socket::accept4(self.listener.as_raw_fd(), flags);
+        let Ok(raw) = accept().or_else(|errno| if self.spare.take().is_some() { accept() } else { Err(errno) }) else {
+            // The connection that took the spare descriptor is about to be refused, and then gives it back.
             return std::thread::sleep(Duration::from_millis(1));
         };
         // SAFETY: `accept4` has just made this descriptor.
@@ -123,6 +132,7 @@ impl Server {
         self.next_file = self.next_file.wrapping_add(1);
         if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, file.0.into())).is_ok() {
             let _ = self.hangups.add(&socket, EpollEvent::new(EpollFlags::EPOLLONESHOT, file.0.into()));
+            tracing::debug!(file = file.0, pid = credentials.pid(), "connected");
             self.emulator.connect(file, Peer { pid: credentials.pid() as u32 });
             self.files.insert(file, socket);
         }
@@ -137,15 +147,12 @@ impl Server {
         }
     }
 
-    /// Unless the request is a doorbell, its first descriptor is the socket for the reply.
-    fn take_request(&mut self, file: FileId, request: Request, mut descriptors: Vec<OwnedFd>) {
-        let ticket = Ticket(self.next_ticket);
-        self.next_ticket += 1;
-        if !matches!(request, Request::Doorbell(_)) {
-            if descriptors.is_empty() {
-                return;
-            }
-            self.unanswered.insert(ticket, descriptors.remove(0));
+    fn take_request(&mut self, file: FileId, incoming: Incoming) {
+        let Incoming { request, return_address, descriptors, .. } = incoming;
+        let ticket = self.replies.expect(file, &request, return_address);
+        tracing::trace!(file = file.0, ticket = ticket.0, ?request);
+        if matches!(request, Request::Fault(_) | Request::PrepareNode(_)) {
+            self.trees.borrow_mut().repair(Instant::now());
         }
         self.emulator.serve(file, ticket, request, descriptors);
         self.send_effects();
@@ -154,14 +161,7 @@ impl Server {
     fn send_effects(&mut self) {
         while let Some(effect) = self.emulator.take_effect() {
             match effect {
-                Effect::Reply { ticket, reply, descriptors } => {
-                    let Some(socket) = self.unanswered.remove(&ticket) else { continue };
-                    let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-                    if let Err(errno) = wire::try_send(socket.as_fd(), &reply, &descriptors) {
-                        let failure = Err::<Reply, _>(VerbError::system("the supervisor can't send its reply", errno));
-                        let _ = wire::try_send(socket.as_fd(), &failure, &[]);
-                    }
-                }
+                Effect::Reply { ticket, reply, descriptors } => self.replies.send(ticket, &reply, &descriptors),
                 Effect::Wake(file) => {
                     let Some(socket) = self.files.get(&file) else { continue };
                     let _ = socket::send(socket.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
@@ -173,21 +173,32 @@ impl Server {
     fn serve(&mut self, file: FileId, is_closed: bool) {
         let Some(socket) = self.files.get(&file).cloned() else { return };
         for _ in 0..if is_closed { usize::MAX } else { TURN } {
-            match wire::receive::<Request>(socket.as_fd()) {
-                Ok((request, descriptors)) => {
+            match wire::receive_request(socket.as_fd(), self.replies.mailbox()) {
+                Ok(incoming) => {
                     if !is_closed {
                         self.finish_closed_files(file);
                     }
-                    self.take_request(file, request, descriptors);
+                    self.take_request(file, incoming);
                 }
+                // Its caller sees the socket for the reply close, and asks again by the mailbox or gives up.
+                Err(Errno::EMFILE) => tracing::debug!(file = file.0, "dropped a request whose descriptors did not fit"),
                 Err(Errno::EAGAIN | Errno::EINTR) => return,
                 // The end of the stream and garbage on it come to the same.
-                Err(_) => {
-                    let _ = self.epoll.delete(&socket);
-                    self.files.remove(&file);
-                    return self.emulator.disconnect(file);
+                Err(errno) => {
+                    tracing::debug!(file = file.0, %errno, "disconnected");
+                    drop(socket);
+                    return self.hang_up(file);
                 }
             }
         }
+    }
+
+    fn hang_up(&mut self, file: FileId) {
+        if let Some(socket) = self.files.remove(&file) {
+            let _ = self.epoll.delete(&socket);
+        }
+        self.spare = self.spare.take().or_else(|| self.listener.try_clone().ok());
+        self.replies.forget(file);
+        self.emulator.disconnect(file);
     }
 }

@@ -1,11 +1,11 @@
 //! The kernel's effects on the machine: sysfs trees, the nodes' isolation, the trace and the explanations.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
 use std::io;
-use std::path::PathBuf;
+use std::rc::Rc;
 
-use fabric::control::{self, Traffic};
-use fabric::emulator::{Environment, Record, Settings};
+use fabric::control::Traffic;
+use fabric::emulator::{Environment, Record};
 use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
 use fabric::{VerbError, verb_error};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -13,31 +13,18 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::explain::Explainer;
 use super::trace::Trace;
-use super::{NodeChange, NodeObserver, Options};
+use super::trees::Trees;
+use super::{NodeChange, NodeObserver};
 use crate::sysfs;
 
 /// The descriptors that are kept free, so that a supervisor at its limit can still take a request in and say so.
 const SPARE_DESCRIPTORS: u64 = 16;
 
 pub struct Surroundings {
-    directory: PathBuf,
-    rendered: HashSet<NodeId>,
-    observer: NodeObserver,
-    trace: Option<Trace>,
-    explainer: Option<Explainer>,
-}
-
-impl Surroundings {
-    pub fn new(directory: PathBuf, options: &Options, settings: &Settings, observer: NodeObserver) -> io::Result<Self> {
-        let trace = options.trace.as_deref().map(|path| Trace::create(path, settings.seed)).transpose()?;
-        let explainer = options.explain.then(Explainer::default);
-        Ok(Self { directory, rendered: HashSet::new(), observer, trace, explainer })
-    }
-
-    /// The node's trees, if it has any yet.
-    fn root(&self, id: NodeId, node: &Node) -> Option<PathBuf> {
-        self.rendered.contains(&id).then(|| control::node_root(&self.directory, &node.name))
-    }
+    pub trees: Rc<RefCell<Trees>>,
+    pub observer: NodeObserver,
+    pub trace: Option<Trace>,
+    pub explainer: Option<Explainer>,
 }
 
 /// Each port's netdev, and whether it has a carrier.
@@ -50,18 +37,7 @@ fn carriers(node: &Node) -> impl Iterator<Item = (&str, bool)> {
 
 impl Environment for Surroundings {
     fn prepare_node(&mut self, id: NodeId, node: &Node) -> io::Result<()> {
-        if !self.rendered.contains(&id) {
-            let root = control::node_root(&self.directory, &node.name);
-            std::fs::create_dir_all(&root)?;
-            sysfs::render(node, &root).inspect_err(|_| {
-                // A later attempt, perhaps with room on the disk again, must start clean.
-                for tree in ["sys", "dev"] {
-                    let _ = std::fs::remove_dir_all(root.join(tree));
-                }
-            })?;
-            self.rendered.insert(id);
-        }
-        Ok(())
+        self.trees.borrow_mut().prepare(id, node)
     }
 
     fn node_changed(&mut self, id: NodeId, old: &Node, new: &Node) -> io::Result<()> {
@@ -70,7 +46,7 @@ impl Environment for Surroundings {
                 (self.observer)(id, NodeChange::Carrier { netdev: netdev.into(), up });
             }
         }
-        self.root(id, new).map_or(Ok(()), |root| sysfs::update(old, new, &root))
+        self.trees.borrow_mut().update(id, old, new)
     }
 
     /// The table has holes, so only taking the spare descriptors shows that they are there.
@@ -89,7 +65,7 @@ impl Environment for Surroundings {
 
     fn record(&mut self, record: Record) {
         self.trace.iter_mut().for_each(|trace| trace.write(&record));
-        if let Some(explainer) = self.explainer.as_mut().filter(|_| record.cause.is_some()) {
+        if let Some(explainer) = &mut self.explainer {
             explainer.explain(record);
         }
     }
@@ -99,7 +75,7 @@ impl Environment for Surroundings {
     }
 
     fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()> {
-        let Some(root) = self.root(port.device.node, node) else { return Ok(()) };
+        let Some(root) = self.trees.borrow().root(port.device.node, node) else { return Ok(()) };
         sysfs::write_counters(node, port.device.index, port.number, traffic, &root)
     }
 }

@@ -45,6 +45,19 @@ pub fn update(old: &Node, new: &Node, root: &Path) -> io::Result<()> {
     sys(new).write_over(&sys(old), &root.join("sys"))
 }
 
+/// Changes the trees in `root` to show `new`, after updates between `states` that failed part of the way.
+///
+/// # Errors
+/// As for [`update`].
+pub fn restore(states: &[Node], new: &Node, root: &Path) -> io::Result<()> {
+    for (name, tree_of) in [("dev", dev as fn(&Node) -> Tree), ("sys", sys)] {
+        let root = root.join(name);
+        let found = Tree::found(states.iter().chain([new]).map(tree_of), &root)?;
+        tree_of(new).write_over(&found, &root)?;
+    }
+    Ok(())
+}
+
 /// Writes the counters of one port of the device at `device` in [`Node::devices`]. A removed device has none.
 ///
 /// # Errors

@@ -41,6 +41,25 @@ impl Tree {
         self.write_over(&Self::default(), root)
     }
 
+    /// What is in `root` at the paths of `trees`, however far the writing of each came.
+    pub fn found(trees: impl Iterator<Item = Self>, root: &Path) -> io::Result<Self> {
+        let mut found = Self::default();
+        for (name, kind) in trees.flat_map(|tree| tree.0) {
+            let path = root.join(&name);
+            let entry = match kind {
+                Entry::Directory => path.symlink_metadata().map(|_| Entry::Directory),
+                Entry::File(_) => fs::read(&path).map(Entry::File),
+                Entry::Link(_) => fs::read_link(&path).map(|target| Entry::Link(target.to_string_lossy().into())),
+            };
+            match entry {
+                Ok(entry) => drop(found.0.insert(name, entry)),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(naming(&path, error)),
+            }
+        }
+        Ok(found)
+    }
+
     /// Turns `old`, which is in `root`, into this tree.
     pub fn write_over(&self, old: &Self, root: &Path) -> io::Result<()> {
         // Programs come in through `class`, so its links are the first to go and the last to appear.
