@@ -192,3 +192,19 @@ fn a_dead_supervisor_is_an_error_not_a_hang() {
         wait $client"#;
     Fabric::new("ib-pair").client("cm_channel").outside(script).assert_success();
 }
+
+/// What `clients/credentials.c` prints on Linux 6.1 with Soft-RoCE: verbs always work, and so does a new channel.
+#[test]
+fn a_channel_serves_only_the_credentials_that_opened_it() {
+    let kept = ["nothing", "another thread", "dup", "parent of a fork", "seteuid to itself", "setegid to itself"];
+    let lost = ["fork", "exec", "setuid to itself", "setgid to itself", "setreuid to itself", "capset to the same"];
+    let outcome = Fabric::new("roce-pair").flags(&["--explain"]).client("credentials").script("credentials");
+    for (changes, result) in [(&kept[..], "ok"), (&["failed setuid"], "ok"), (&lost, "EACCES")] {
+        for change in changes {
+            let verbs = if *change == "exec" { "closed" } else { "ok" };
+            let line = format!("{change}: create_id {result}, get_event {result}, new channel ok, verbs {verbs}");
+            assert!(outcome.stdout.lines().any(|printed| printed == line), "no {line:?} in {outcome}");
+        }
+    }
+    outcome.assert_success().assert_printed("EACCES: the event channel was opened with other credentials");
+}

@@ -201,9 +201,12 @@ static void inheritance(void)
 	int status;
 
 	EXPECT(!rdma_create_id(channel, &holder, NULL, RDMA_PS_TCP) && !rdma_bind_addr(holder, (struct sockaddr *)&own));
-	if (!fork())
-		_exit(take_one(NULL) != id);
-	EXPECT(wait(&status) > 0 && status == 0 && !readable(channel));
+	if (!fork()) {
+		struct rdma_cm_event *event;
+		FAILS(rdma_get_cm_event(channel, &event), EACCES);
+		_exit(0);
+	}
+	EXPECT(wait(&status) > 0 && status == 0 && take_one(NULL) == id && !readable(channel));
 
 	int copy = dup(channel->fd);
 	rdma_destroy_event_channel(channel);

@@ -84,7 +84,7 @@ static void copies(void)
 	}
 	CHECK(wait(&status) > 0 && status == 0 && !close(fd) && serves(20));
 	if (fork() == 0) {
-		CHECK(serves(20));
+		CHECK(!serves(20) && errno == EACCES);
 		execl("/proc/self/exe", "device_files", "inherited", NULL);
 	}
 	CHECK(wait(&status) > 0 && status == 0);
@@ -92,7 +92,8 @@ static void copies(void)
 
 static void inherited(void)
 {
-	CHECK(serves(20) && is_device(21));
+	struct stat status;
+	CHECK(!serves(20) && errno == EACCES && !fstat(21, &status) && S_ISCHR(status.st_mode));
 }
 
 static void stale(void)

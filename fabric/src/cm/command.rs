@@ -28,6 +28,8 @@ pub enum Command {
         membership: Handle,
     },
     On(Handle, Action),
+    /// Any command from other credentials than those that opened the file.
+    Foreign,
 }
 
 /// What to do with one id. `privileged` callers may bind ports below 1024.
@@ -92,6 +94,7 @@ impl Command {
         match self {
             Self::Create { .. } => "rdma_create_id",
             Self::GetEvent => "rdma_get_cm_event",
+            Self::Foreign => "ucma_write",
             Self::Migrate { .. } => "rdma_migrate_id",
             Self::Leave { .. } => "rdma_leave_multicast",
             Self::On(_, Action::Destroy | Action::DestroyIfDrained) => "rdma_destroy_id",

@@ -76,6 +76,11 @@ impl ConnectionManager {
             Command::GetEvent => Ok(Response::Event(self.next_event(file, host))),
             Command::Migrate { id, from } => self.migrate(id, from, file, host),
             Command::Leave { membership } => self.leave(node, file, membership),
+            Command::Foreign => Err(crate::verb_error!(
+                EACCES,
+                "the event channel was opened with other credentials: before a fork, an exec, or a change of user, \
+                 group or capabilities; create a new one afterwards"
+            )),
             Command::On(handle, action) => {
                 let key = self.find(file, handle)?;
                 if !matches!(action, Action::Destroy | Action::DestroyIfDrained) {

@@ -2,6 +2,7 @@
 //!
 //! Nothing here takes a lock, allocates or passes through a hook.
 
+pub mod credentials;
 pub mod descriptor;
 pub mod next;
 mod old_stat;

@@ -3,15 +3,15 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-use fabric::control::FileKind;
-use fabric::{VerbError, verb_error};
+use fabric::control::{self, FileKind, Request};
+use fabric::{VerbError, cm, verb_error};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
 use super::{interpose, stand_in};
 use crate::edge::serve;
 use crate::ground::descriptor::Role;
-use crate::ground::{fail, setting};
+use crate::ground::{credentials, fail, setting};
 use crate::preload::ifreq;
 use crate::{boundary, membership, sys};
 
@@ -44,6 +44,7 @@ pub fn open(kind: FileKind, flags: c_int) -> c_int {
         }
         let fd = file.into_raw_fd();
         if kind == FileKind::RdmaCm { Role::RdmaCm } else { Role::Uverbs }.assign(fd);
+        credentials::mark(fd);
         Ok(fd)
     });
     opened.unwrap_or(-1)
@@ -67,6 +68,11 @@ unsafe fn command(role: Role, fd: c_int, buffer: *const c_void, length: usize) -
     unsafe {
         pthread_testcancel();
         let (file, command) = (BorrowedFd::borrow_raw(fd), std::slice::from_raw_parts(buffer.cast(), length));
+        // Linux has the same rule for a `write` to a uverbs file, but there libibverbs sends its commands by `ioctl`.
+        if role == Role::RdmaCm && !credentials::are_those_of(fd) {
+            let _ = serve(|| control::call(file, &Request::Cm(cm::Command::Foreign)));
+            return fail(libc::EACCES);
+        }
         let handler = if role == Role::Uverbs { boundary::uverbs::write } else { boundary::rdma_cm::write };
         loop {
             match serve(|| handler(file, command)) {
