@@ -23,8 +23,26 @@ fn answers_behind_a_full_pipe(options: &str, filler: &str) {
 }
 
 #[test]
-fn a_trace_that_nobody_reads_holds_nothing_up() {
+fn a_trace_that_nobody_reads_holds_up_no_command_of_fakeverbs() {
     answers_behind_a_full_pipe("--trace pipe", "ibv_devinfo >/dev/null");
+}
+
+#[test]
+fn programs_wait_for_a_traces_late_reader_which_then_gets_all_of_it() {
+    let fabric = Fabric::new("ib-pair").client("many_qps");
+    let outcome = fabric.outside(
+        r#"mkfifo pipe; exec 3<>pipe
+        fakeverbs run --trace pipe -- sh -c 'echo "$FAKEVERBS_FABRIC" >site; many_qps 1000 $$ >/dev/null' 3<&- &
+        run=$!
+        qps() { FAKEVERBS_FABRIC=$(cat site) fakeverbs status | grep -c ' RC '; }
+        stands_still() { before=$(qps) && sleep 0.2 && [ "$before" = "$(qps)" ]; }
+        wait_for_server $run test -s site
+        wait_for_server $run stands_still
+        exec 4<pipe 3<&-
+        grep -c '"name":"destroy_qp"' <&4
+        wait $run"#,
+    );
+    outcome.assert_success().assert_stdout("1000\n");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod replies;
 mod report;
 mod server;
 mod surroundings;
+mod throttle;
 mod trace;
 mod trees;
 
@@ -29,6 +30,7 @@ use self::replies::Replies;
 pub use self::report::Report;
 use self::server::Server;
 use self::surroundings::Surroundings;
+use self::throttle::Throttle;
 use self::trace::Trace;
 use self::trees::Trees;
 
@@ -144,8 +146,9 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         trace: options.trace.as_deref().map(|path| Trace::create(path, settings.seed)).transpose()?,
         explainer: settings.explain.then(|| Explainer::start(options.explain_all, stderr)).transpose()?,
     };
+    let throttle = Throttle::new(environment.trace.as_ref().and_then(Trace::gauge));
     let emulator = Emulator::new(topology, settings, Box::new(environment));
-    Server::new(listener, emulator.map_err(|error| io::Error::other(error.cause))?, replies, trees)
+    Server::new(listener, emulator.map_err(|error| io::Error::other(error.cause))?, replies, trees, throttle)
 }
 
 #[cfg(test)]

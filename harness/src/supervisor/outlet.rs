@@ -67,6 +67,11 @@ impl Outlet {
         self.way.is_some()
     }
 
+    /// A way to see how far the reader is behind. A regular file has none.
+    pub(super) fn gauge(&self) -> Option<Gauge> {
+        if let Some(Way::Queued(queue)) = &self.way { Some(Gauge(Arc::clone(&queue.shared))) } else { None }
+    }
+
     /// Adds a record, or ends the output. It never waits.
     pub fn write(&mut self, record: &[u8]) {
         if let Some(Err(error)) = self.way.as_mut().map(|way| way.write(record)) {
@@ -89,6 +94,16 @@ impl Drop for Outlet {
         {
             self.end(&error);
         }
+    }
+}
+
+pub(super) struct Gauge(Arc<Shared>);
+
+impl Gauge {
+    /// None wait once the output has ended.
+    pub fn waiting_bytes(&self) -> usize {
+        let backlog = self.0.lock();
+        if backlog.abandoned || backlog.failure.is_some() { 0 } else { backlog.bytes.len() }
     }
 }
 

@@ -18,6 +18,7 @@ use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockTyp
 use rustc_hash::FxHashMap;
 
 use super::replies::Replies;
+use super::throttle::Throttle;
 use super::trees::Trees;
 
 const LISTENER: u64 = u64::MAX;
@@ -52,11 +53,18 @@ pub struct Server {
     spare: Option<OwnedFd>,
     replies: Replies,
     trees: Rc<RefCell<Trees>>,
+    throttle: Throttle,
     emulator: Emulator,
 }
 
 impl Server {
-    pub fn new(listener: OwnedFd, emulator: Emulator, replies: Replies, trees: Rc<RefCell<Trees>>) -> io::Result<Self> {
+    pub fn new(
+        listener: OwnedFd,
+        emulator: Emulator,
+        replies: Replies,
+        trees: Rc<RefCell<Trees>>,
+        throttle: Throttle,
+    ) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         Ok(Self {
@@ -68,6 +76,7 @@ impl Server {
             next_file: 0,
             replies,
             trees,
+            throttle,
             emulator,
         })
     }
@@ -84,8 +93,14 @@ impl Server {
                 match event.data() {
                     LISTENER => self.accept(),
                     STOP => self.epoll.delete(stop)?,
+                    file if event.events() == EpollFlags::EPOLLIN && self.throttle.holds(FileId(file as u32)) => {
+                        self.await_events(FileId(file as u32), EpollFlags::empty());
+                    }
                     file => self.serve(FileId(file as u32), false),
                 }
+            }
+            for file in self.throttle.release() {
+                self.await_events(file, EpollFlags::EPOLLIN);
             }
             self.emulator.tick();
             self.send_effects();
@@ -98,9 +113,18 @@ impl Server {
         }
     }
 
+    /// A file's hang-up is reported whatever `events` says.
+    fn await_events(&self, file: FileId, events: EpollFlags) {
+        if let Some(socket) = self.files.get(&file) {
+            let _ = self.epoll.modify(socket, &mut EpollEvent::new(events, file.0.into()));
+        }
+    }
+
     fn until_deadline(&self) -> Option<Duration> {
-        let deadlines = [self.emulator.next_deadline(), self.trees.borrow().next_repair()];
-        deadlines.into_iter().flatten().min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        let now = Instant::now();
+        let deadlines =
+            [self.emulator.next_deadline(), self.trees.borrow().next_repair(), self.throttle.next_look(now)];
+        deadlines.into_iter().flatten().min().map(|deadline| deadline.saturating_duration_since(now))
     }
 
     fn wait(&self, events: &mut [EpollEvent], timeout: Option<Duration>) -> io::Result<usize> {
@@ -150,6 +174,7 @@ impl Server {
     fn take_request(&mut self, file: FileId, incoming: Incoming) {
         let Incoming { request, return_address, descriptors, .. } = incoming;
         let ticket = self.replies.expect(file, &request, return_address);
+        self.throttle.note(file, &request);
         tracing::trace!(file = file.0, ticket = ticket.0, ?request);
         if matches!(request, Request::Fault(_) | Request::PrepareNode(_)) {
             self.trees.borrow_mut().repair(Instant::now());
@@ -199,6 +224,7 @@ impl Server {
         }
         self.spare = self.spare.take().or_else(|| self.listener.try_clone().ok());
         self.replies.forget(file);
+        self.throttle.forget(file);
         self.emulator.disconnect(file);
     }
 }

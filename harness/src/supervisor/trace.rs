@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 use fabric::emulator::Record;
 use serde::Serialize;
 
-use super::Outlet;
+use super::outlet::{Gauge, Outlet};
 use crate::symbols;
 
 /// The version of the format. It changes only when a field is removed or changes its meaning.
@@ -38,6 +38,10 @@ impl Trace {
         let start_unix_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
         let header = line(&Header { format: "fakeverbs-trace", version: VERSION, seed, start_unix_ns });
         Ok(Self { outlet: Outlet::create("the trace", path, &header)?, start: Instant::now() })
+    }
+
+    pub fn gauge(&self) -> Option<Gauge> {
+        self.outlet.gauge()
     }
 
     pub fn write(&mut self, record: &Record) {
