@@ -44,9 +44,15 @@ fn leaves_nothing_behind(fabric: &Fabric, warm_up: &str, script: &str) {
     print!("{}", outcome.stdout);
 }
 
+/// A fabric with time for that many rounds, and with the options of `run` that the long forms ask for.
+fn fabric(rounds: u64) -> Fabric {
+    let options = std::env::var("FAKEVERBS_CHAOS_OPTIONS").unwrap_or_default();
+    let options: Vec<_> = options.split_whitespace().collect();
+    Fabric::new("ib-pair").flags(&options).deadline(Duration::from_secs(60 + rounds))
+}
+
 fn with_hub(rounds: u64) -> Fabric {
-    let fabric = Fabric::new("ib-pair").client_with("chaos", "cc", &["chaos_hub.c", "rig.c", "-libverbs", "-pthread"]);
-    fabric.deadline(Duration::from_secs(60 + rounds))
+    fabric(rounds).client_with("chaos", "cc", &["chaos_hub.c", "rig.c", "-libverbs", "-pthread"])
 }
 
 fn play(case: &str, default_rounds: u64, waiting: &str) {
@@ -73,6 +79,18 @@ fn stopped_senders_hold_up_no_other_connection() {
 #[test]
 fn garbage_in_a_clients_queues_harms_no_other_connection() {
     play("scribbles", 30, "events");
+}
+
+#[test]
+fn faults_under_traffic_cause_no_hang_no_wrong_byte_and_no_late_write() {
+    let (rounds, seed) = (rounds(40), seed());
+    let fabric = fabric(rounds).client_with("chaos_faults", "cc", &["rig.c", "-libverbs", "-pthread"]);
+    let outcome = fabric.script(&format!("chaos_faults --only faults {rounds} {seed}"));
+    outcome
+        .assert_success()
+        .assert_bytes_crossed("node1", "node2", rounds)
+        .assert_bytes_crossed("node2", "node1", rounds);
+    print!("{}", outcome.stdout);
 }
 
 fn run_case(client: &str, pattern: &str) -> Outcome {
