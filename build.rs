@@ -45,7 +45,9 @@ fn embed() -> Result<()> {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let bytes = std::fs::read(build_library(&out)?)?;
+    // Clippy runs no code, and cargo gives it an OUT_DIR of its own.
+    let is_linting = env::var("RUSTC_WORKSPACE_WRAPPER").is_ok_and(|wrapper| wrapper.ends_with("clippy-driver"));
+    let bytes = if is_linting { Vec::new() } else { std::fs::read(build_library(&out)?)? };
     let library = out.join("libfakeverbs.so");
     std::fs::write(&library, &bytes)?;
     let mut hasher = DefaultHasher::new();
