@@ -10,6 +10,7 @@ mod error;
 pub mod fault;
 pub mod ids;
 pub mod loopback;
+pub mod network;
 pub mod shm;
 pub mod site;
 pub mod topology;

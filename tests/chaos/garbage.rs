@@ -7,7 +7,8 @@ use std::{fs, io::IoSlice, thread};
 
 use fabric::address::{AddressVector, Gid, Lid, Qpn};
 use fabric::control::{
-    Call, Connection, Doorbell, FileKind, Handle, Kind, NewCq, NewQp, NewSrq, Range, Reply, Request, call_with, wire,
+    Call, Connection, CqId, Doorbell, FileKind, Handle, Kind, MrId, NewCq, NewQp, NewSrq, PdId, QpId, QueueId, Range,
+    Reply, Request, SrqId, XrcdId, call_with, wire,
 };
 use fabric::engine::News;
 use fabric::shm::{Canary, ContextId, Pushed, Tag};
@@ -79,7 +80,7 @@ impl Client<'_> {
     }
 
     /// One step from RESET to RTS, or to another state.
-    fn modification(&mut self, qp: Handle, av: AddressVector, dest_qpn: Qpn) -> Call {
+    fn modification(&mut self, qp: QpId, av: AddressVector, dest_qpn: Qpn) -> Call {
         type M = AttrMask;
         let rtr = M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN;
         let (state, mask) = *self
@@ -101,16 +102,17 @@ impl Client<'_> {
     /// A request that may well succeed, and the kind of object that it makes.
     fn sensible(&mut self) -> (Request, Kind) {
         let [pd, mr, cq, srq, qp, xrcd] =
-            [Kind::Pd, Kind::Mr, Kind::Cq, Kind::Srq, Kind::Qp, Kind::Xrcd].map(|kind| self.object(kind));
+            [Kind::Pd, Kind::Mr, Kind::Cq, Kind::Srq, Kind::Qp, Kind::Xrcd].map(|kind| self.object(kind).0);
+        let (pd, mr, cq, srq, qp, xrcd) = (PdId(pd), MrId(mr), CqId(cq), SrqId(srq), QpId(qp), XrcdId(xrcd));
         let (range, access) = (Range { address: 4096, length: 4096, iova: 4096 }, Access::LOCAL_WRITE);
         let av = AddressVector { dlid: self.lid, port: 1, ..AddressVector::default() };
         let (gid, lid, tag) = (Gid([0xff; 16]), Lid(0xc000), Tag(1));
         let qpn = Qpn(*self.random.choice(&self.qpns).unwrap_or(&0));
-        let (kind, any) = *self.random.choice(&self.objects).unwrap_or(&(Kind::Pd, pd));
+        let (kind, any) = *self.random.choice(&self.objects).unwrap_or(&(Kind::Pd, pd.into()));
         let transport = *self.random.choice(Transport::ALL).unwrap();
         let new_qp = NewQp {
             transport,
-            domain: if transport == Transport::XrcRecv { xrcd } else { pd },
+            domain: if transport == Transport::XrcRecv { xrcd.into() } else { pd.into() },
             send_cq: Some(cq),
             recv_cq: Some(cq),
             srq: self.random.bool().then_some(srq),
@@ -146,14 +148,18 @@ impl Client<'_> {
             23 => verb(Call::Announce(Verb::PostSend, any), kind),
             24 | 25 => (Request::Resolve(qp, Destination { path: PathId(1), number: qpn.0 }), kind),
             26 => (Request::Attach(ContextId(self.random.u32(..6))), kind),
-            27 => (Request::Posted(any), kind),
-            28 => (Request::Polled(vec![(any, 1)]), kind),
-            29 => ring(Doorbell::Send(any)),
-            30 => ring(Doorbell::Receive(any)),
+            27 => (Request::Posted(QpId(any.0)), kind),
+            28 => (Request::Polled(vec![(QpId(any.0), 1)]), kind),
+            29 => ring(Doorbell::Send(QpId(any.0))),
+            30 => ring(Doorbell::Receive(if kind == Kind::Srq {
+                QueueId::Srq(SrqId(any.0))
+            } else {
+                QueueId::Qp(QpId(any.0))
+            })),
             // The lowest handles are the bystanders'.
-            31 => ring(Doorbell::News(News::Pushed(Handle(self.random.u32(..12)), Pushed::Overrun))),
+            31 => ring(Doorbell::News(News::Pushed(CqId(self.random.u32(..12)), Pushed::Overrun))),
             32 => ring(Doorbell::News(News::Pushed(cq, Pushed::Overrun))),
-            33 => ring(Doorbell::News(News::SrqLimit(any))),
+            33 => ring(Doorbell::News(News::SrqLimit(SrqId(any.0)))),
             34 => ring(Doorbell::Release(self.random.u64(..16) << 12)),
             _ => verb(self.modification(qp, av, qpn), kind),
         }
@@ -204,7 +210,7 @@ fn requests_with_wild_values_are_answered_and_harm_nobody_else() {
                 Ok(Reply::Handle(handle)) => handle,
                 Ok(Reply::Keyed(keyed)) => keyed.handle,
                 Ok(Reply::Addressed(addressed)) => addressed.handle,
-                Ok(Reply::Cq(spec)) => spec.handle,
+                Ok(Reply::Cq(spec)) => spec.handle.into(),
                 Ok(Reply::Queues(queues)) => {
                     client.qpns.push(queues.number);
                     queues.handle

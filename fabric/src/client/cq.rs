@@ -10,7 +10,7 @@ use super::receive::Receiver;
 use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
 use crate::address::Key;
-use crate::control::{self, Call, Doorbell, Handle, Kind, NewCq, Reply, Request};
+use crate::control::{self, Call, CqId, Doorbell, Kind, NewCq, Reply, Request};
 use crate::engine::News;
 use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Pushed, Tag};
 use crate::verbs::{Completion, Verb};
@@ -103,7 +103,7 @@ impl Consumer {
 
 /// A completion queue.
 pub struct CompletionQueue {
-    pub handle: Handle,
+    pub handle: CqId,
     context: Arc<Context>,
     consumer: Mutex<Consumer>,
 }
@@ -122,9 +122,7 @@ impl CompletionQueue {
             members: FxHashMap::default(),
             expected: Hint::NONE,
         });
-        let cq = Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer });
-        lock(&context.cqs).insert(spec.handle, Arc::downgrade(&cq));
-        Ok(cq)
+        Ok(Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer }))
     }
 
     /// The size to report. A ConnectX holds one more than that, and so does this.
@@ -182,7 +180,7 @@ impl CompletionQueue {
     }
 
     /// Resizes the kernel's object, which the program knows as `handle`.
-    pub fn resize(&self, handle: Handle, entries: u32) -> Result<(), VerbError> {
+    pub fn resize(&self, handle: CqId, entries: u32) -> Result<(), VerbError> {
         let mut consumer = lock(&self.consumer);
         let spec = expect_reply!(self.context.call(Call::ResizeCq { cq: handle, entries })?, Reply::Cq)?;
         let ring = CompletionRing::open(&self.context.side.arena, spec).ok_or_else(unmappable)?;
@@ -203,7 +201,10 @@ impl CompletionQueue {
         }
     }
 
-    pub(super) fn join(&self, tag: Tag, member: Member) {
+    pub(super) fn join(self: &Arc<Self>, tag: Tag, member: Member) {
+        if let Member::Receive(receiver) = &member {
+            receiver.completes_on(self);
+        }
         lock(&self.consumer).members.insert(tag, member);
     }
 
@@ -214,13 +215,16 @@ impl CompletionQueue {
     pub(super) fn leave(&self, tag: Tag) {
         let mut consumer = lock(&self.consumer);
         consumer.purge(tag);
-        consumer.members.remove(&tag);
+        let member = consumer.members.remove(&tag);
+        drop(consumer);
+        if let Some(Member::Receive(receiver)) = member {
+            receiver.leaves(self.handle);
+        }
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        lock(&self.context.cqs).remove(&self.handle);
         let _ = self.context.ring(Doorbell::Release(lock(&self.consumer).ring.spec.offset));
     }
 }

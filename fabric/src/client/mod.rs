@@ -14,11 +14,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 pub use cq::CompletionQueue;
 use peers::Peers;
 pub use qp::{Attachments, QueuePair};
+use receive::Receiver;
 pub use receive::{ReceiveBatch, SharedReceiveQueue};
 use rustc_hash::FxHashMap;
 pub use send::SendBatch;
 
-use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, Reply, Request, wire};
+use crate::address::Key;
+use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, QueueId, Reply, Request, wire};
 use crate::engine::Side;
 use crate::shm::{Arena, Board, Canary, Memory, Tag};
 use crate::verbs::Verb;
@@ -43,7 +45,8 @@ pub struct Context {
     /// This process's memory, as the kernel knows it.
     own: Mutex<(Canary, Memory)>,
     peers: Mutex<Peers>,
-    cqs: Mutex<FxHashMap<Handle, Weak<CompletionQueue>>>,
+    /// The receive queues that have had a buffer with each key, so that deregistration looks at no others.
+    receivers: Mutex<FxHashMap<Key, FxHashMap<QueueId, Weak<Receiver>>>>,
     tags: Mutex<Tags>,
 }
 
@@ -79,7 +82,7 @@ impl Context {
             board: Board::open(board.as_fd(), opened.board).map_err(|_| unmappable())?,
             own: Mutex::new((canary, memory)),
             peers: Mutex::default(),
-            cqs: Mutex::default(),
+            receivers: Mutex::default(),
             tags: Mutex::default(),
         };
         Ok((Arc::new(context), events))
@@ -95,8 +98,8 @@ impl Context {
     }
 
     /// Destroys an object that has no queue and no memory.
-    pub fn destroy(&self, kind: Kind, handle: Handle) -> Result<EventCounts, VerbError> {
-        expect_reply!(self.call(Call::Destroy(kind, handle))?, Reply::Destroyed)
+    pub fn destroy(&self, kind: Kind, handle: impl Into<Handle>) -> Result<EventCounts, VerbError> {
+        expect_reply!(self.call(Call::Destroy(kind, handle.into()))?, Reply::Destroyed)
     }
 
     fn ring(&self, doorbell: Doorbell) -> Result<(), VerbError> {
@@ -105,8 +108,8 @@ impl Context {
 
     /// Lets the kernel trace or fail a verb that the library serves, if it watches that verb.
     #[inline]
-    pub fn announce(&self, verb: Verb, object: Handle) -> Result<bool, VerbError> {
-        if self.board.watches(verb) { self.call(Call::Announce(verb, object)).map(|_| true) } else { Ok(false) }
+    pub fn announce(&self, verb: Verb, object: impl Into<Handle>) -> Result<bool, VerbError> {
+        if self.board.watches(verb) { self.call(Call::Announce(verb, object.into())).map(|_| true) } else { Ok(false) }
     }
 
     /// Has the kernel explain and trace an error that it has not seen.

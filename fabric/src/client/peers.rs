@@ -7,7 +7,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 
 use super::{Context, lock};
-use crate::control::{self, Handle, Reply, Request, wire};
+use crate::control::{self, QpId, Reply, Request, wire};
 use crate::engine::{Regions, Route, RouteSpec, Side};
 use crate::shm::{Arena, ContextId, Memory, MemorySpec};
 use crate::verbs::Destination;
@@ -37,7 +37,7 @@ pub struct Peers(FxHashMap<(ContextId, MemorySpec), Weak<Attachment>>);
 impl Context {
     /// The route for a QP's requests. Without one, for whatever reason, the kernel executes them.
     #[cold]
-    pub(super) fn resolve(&self, qp: Handle, destination: Destination) -> Option<Box<OpenRoute>> {
+    pub(super) fn resolve(&self, qp: QpId, destination: Destination) -> Option<Box<OpenRoute>> {
         let Ok(Reply::Route(Some(spec))) = control::call(self.connection(), &Request::Resolve(qp, destination)) else {
             return None;
         };
@@ -62,7 +62,9 @@ impl Context {
         let side = Side::new(spec.peer, Arena::new(arena), Some(Memory::new(memory, spec.peer_memory)))?;
         ATTACHED.fetch_add(1, Relaxed);
         let attachment = Arc::new(Attachment(Arc::new(side)));
-        peers.0.retain(|_, attachment| attachment.strong_count() != 0);
+        if peers.0.len() == peers.0.capacity() {
+            peers.0.retain(|_, attachment| attachment.strong_count() != 0);
+        }
         peers.0.insert(name, Arc::downgrade(&attachment));
         Some(attachment)
     }

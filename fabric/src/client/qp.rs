@@ -8,7 +8,7 @@ use super::receive::Receiver;
 use super::send::{Poster, Requester};
 use super::{CompletionQueue, Context, OwnedTag, ReceiveBatch, SendBatch, SharedReceiveQueue, lock, unmappable};
 use crate::address::Qpn;
-use crate::control::{Call, Doorbell, Handle, Kind, NewQp, Queues, Reply};
+use crate::control::{Call, Doorbell, Id, Kind, NewQp, PdId, QpId, QueueId, Queues, Reply, XrcdId};
 use crate::engine::Sender;
 use crate::shm::{Gate, Ref, SendQueue};
 use crate::verbs::{AttrMask, QpAttrs, QpCaps, QpState, Transport, Verb};
@@ -37,12 +37,12 @@ pub struct Attachments<'a> {
     pub recv_cq: Option<&'a Arc<CompletionQueue>>,
     pub srq: Option<&'a SharedReceiveQueue>,
     /// The PD itself, also if the queue pair is in a parent domain.
-    pub pd: Handle,
+    pub pd: PdId,
 }
 
 /// A queue pair. Drop it after [`Context::destroy`].
 pub struct QueuePair {
-    pub handle: Handle,
+    pub handle: QpId,
     pub qpn: Qpn,
     pub caps: QpCaps,
     context: Arc<Context>,
@@ -65,7 +65,7 @@ impl QueuePair {
     }
 
     /// Opens an `XRC_RECV` queue pair that exists already.
-    pub fn open(context: &Arc<Context>, xrcd: Handle, qpn: Qpn, cookie: u64) -> Result<Self, VerbError> {
+    pub fn open(context: &Arc<Context>, xrcd: XrcdId, qpn: Qpn, cookie: u64) -> Result<Self, VerbError> {
         let queues = expect_reply!(context.call(Call::OpenQp { xrcd, qpn, cookie })?, Reply::Queues)?;
         Ok(Self::without_queues(context, &queues))
     }
@@ -79,7 +79,7 @@ impl QueuePair {
             max_recv_wr: receive.map_or(0, |receive| receive.capacity),
             max_recv_sge: receive.map_or(0, |receive| receive.max_sge),
         };
-        let (handle, qpn, context) = (queues.handle, Qpn(queues.number), Arc::clone(context));
+        let (handle, qpn, context) = (QpId::of(queues.handle), Qpn(queues.number), Arc::clone(context));
         Self { handle, qpn, caps, context, gate: None, requester: None, receiver: None, memberships: Vec::new() }
     }
 
@@ -100,7 +100,7 @@ impl QueuePair {
             qpn: self.qpn,
             transport: new.transport,
             signal_all: new.signal_all,
-            sender: Sender { side, queue, tag: new.send_tag, pd: to.pd.0, reads: context.opened.reads },
+            sender: Sender { side, queue, tag: new.send_tag, pd: to.pd, reads: context.opened.reads },
             gate,
             retired: AtomicU32::new(0),
             poster: Mutex::new(Poster::new(context)),
@@ -108,7 +108,8 @@ impl QueuePair {
         self.memberships.push(Membership::new(send_cq, tags.0, Member::Send(Arc::clone(&requester))));
         self.requester = Some(requester);
 
-        self.receiver = queues.receive.map(|spec| Receiver::open(context, self.handle, spec)).transpose()?;
+        self.receiver =
+            queues.receive.map(|spec| Receiver::open(context, QueueId::Qp(self.handle), spec)).transpose()?;
         let receiver = self.receiver.as_ref().or(to.srq.map(|srq| &srq.receiver));
         if let (Some(receiver), Some(cq), false) = (receiver, to.recv_cq, new.transport == Transport::XrcSend) {
             self.memberships.push(Membership::new(cq, tags.1, Member::Receive(Arc::clone(receiver))));
@@ -134,7 +135,7 @@ impl QueuePair {
     }
 
     /// Modifies the kernel's object, which the program knows as `handle`.
-    pub fn modify(&self, handle: Handle, attrs: QpAttrs, mask: AttrMask) -> Result<(), VerbError> {
+    pub fn modify(&self, handle: QpId, attrs: QpAttrs, mask: AttrMask) -> Result<(), VerbError> {
         let modify = || self.context.call(Call::ModifyQp { qp: handle, attrs, mask }).map(drop);
         let resets = mask.contains(AttrMask::STATE) && attrs.state == QpState::Reset as u32;
         let Some(requester) = self.requester.as_ref().filter(|_| resets) else { return modify() };

@@ -1,12 +1,14 @@
 //! The owner's side of receive queues.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cq::Member;
 use super::{CompletionQueue, Context, OwnedTag, lock, unmappable};
 use crate::address::Key;
-use crate::control::{Call, Doorbell, Handle, Kind, NewSrq, Reply};
+use crate::control::{Call, CqId, Doorbell, Id, Kind, NewSrq, QueueId, Reply, SrqId};
 use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span};
 use crate::verbs::{Completion, QpState, Sge, Verb};
 use crate::{VerbError, expect_reply, require, verb_error};
@@ -29,24 +31,77 @@ struct Slots {
     /// The slot that was polled last. It is free after the next.
     resting: Option<u32>,
     outstanding: u32,
+    /// The keys under which the context lists this queue, and the one that was posted last.
+    keys: FxHashSet<Key>,
+    last_key: Option<Key>,
 }
 
 /// A receive queue.
 pub struct Receiver {
     context: Arc<Context>,
-    handle: Handle,
+    handle: QueueId,
     queue: ReceiveQueue,
     slots: Mutex<Slots>,
+    /// Where its receives complete, and for how many QPs.
+    cqs: Mutex<FxHashMap<CqId, (Weak<CompletionQueue>, u32)>>,
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        let mut listed = lock(&self.context.receivers);
+        for key in &lock(&self.slots).keys {
+            if listed.get_mut(key).is_some_and(|queues| queues.remove(&self.handle).is_some() && queues.is_empty()) {
+                listed.remove(key);
+            }
+        }
+    }
 }
 
 impl Receiver {
-    pub fn open(context: &Arc<Context>, handle: Handle, spec: RqSpec) -> Result<Arc<Self>, VerbError> {
+    pub fn open(context: &Arc<Context>, handle: QueueId, spec: RqSpec) -> Result<Arc<Self>, VerbError> {
         let queue = ReceiveQueue::open(&context.side.arena, spec).ok_or_else(unmappable)?;
-        Ok(Arc::new(Self { context: Arc::clone(context), handle, queue, slots: Mutex::default() }))
+        Ok(Arc::new(Self {
+            context: Arc::clone(context),
+            handle,
+            queue,
+            slots: Mutex::default(),
+            cqs: Mutex::default(),
+        }))
+    }
+
+    pub fn completes_on(&self, cq: &Arc<CompletionQueue>) {
+        lock(&self.cqs).entry(cq.handle).or_insert_with(|| (Arc::downgrade(cq), 0)).1 += 1;
+    }
+
+    pub fn leaves(&self, cq: CqId) {
+        let mut cqs = lock(&self.cqs);
+        cqs.entry(cq).and_modify(|(_, users)| *users -= 1);
+        if cqs.get(&cq).is_some_and(|(_, users)| *users == 0) {
+            cqs.remove(&cq);
+        }
+    }
+
+    pub fn completion_queues(&self) -> Vec<Arc<CompletionQueue>> {
+        lock(&self.cqs).values().filter_map(|(cq, _)| cq.upgrade()).collect()
+    }
+
+    #[cold]
+    fn note_key(self: &Arc<Self>, slots: &mut Slots, key: Key) {
+        slots.last_key = Some(key);
+        if slots.keys.insert(key) {
+            lock(&self.context.receivers).entry(key).or_default().insert(self.handle, Arc::downgrade(self));
+        }
+    }
+
+    /// The key's region is gone, and the context has stopped listing the queue under it.
+    pub fn forget_key(&self, key: Key) {
+        let mut slots = lock(&self.slots);
+        slots.keys.remove(&key);
+        slots.last_key = None;
     }
 
     #[inline]
-    pub fn batch<'a>(&'a self, context: &'a Context, gate: Option<&'a Gate>) -> ReceiveBatch<'a> {
+    pub fn batch<'a>(self: &'a Arc<Self>, context: &'a Context, gate: Option<&'a Gate>) -> ReceiveBatch<'a> {
         ReceiveBatch { context, gate, receiver: self, slots: lock(&self.slots) }
     }
 
@@ -112,7 +167,7 @@ impl Receiver {
     /// Forgets every receive, after the kernel has discarded them.
     pub fn clear(&self) {
         let mut slots = lock(&self.slots);
-        *slots = Slots { tail: slots.tail, ..Slots::default() };
+        *slots = Slots { tail: slots.tail, keys: std::mem::take(&mut slots.keys), ..Slots::default() };
     }
 }
 
@@ -121,7 +176,7 @@ pub struct ReceiveBatch<'a> {
     context: &'a Context,
     /// The gate of the queue pair; an SRQ has no state.
     gate: Option<&'a Gate>,
-    receiver: &'a Receiver,
+    receiver: &'a Arc<Receiver>,
     slots: MutexGuard<'a, Slots>,
 }
 
@@ -144,6 +199,9 @@ impl ReceiveBatch<'_> {
             ENOMEM,
             "the receive queue is full: {capacity} are posted and not polled"
         );
+        if slots.last_key != Some(Key(first_buffer.lkey)) {
+            self.receiver.note_key(slots, Key(first_buffer.lkey));
+        }
         slots.outstanding += 1;
         let slot = slots.free.pop().unwrap_or(slots.records.len() as u32);
         match slots.records.get_mut(slot as usize) {
@@ -169,7 +227,7 @@ impl Drop for ReceiveBatch<'_> {
 
 /// A shared receive queue.
 pub struct SharedReceiveQueue {
-    pub handle: Handle,
+    pub handle: SrqId,
     pub number: u32,
     pub max_wr: u32,
     pub max_sge: u32,
@@ -187,11 +245,11 @@ impl SharedReceiveQueue {
         let queues = expect_reply!(context.call(Call::CreateSrq(NewSrq { tag: tag.1, ..new }))?, Reply::Queues)?;
         let (spec, block) =
             queues.receive.zip(queues.gate).ok_or_else(|| verb_error!(EPROTO, "an SRQ without a queue"))?;
-        let receiver = Receiver::open(context, queues.handle, spec).inspect_err(|_| {
+        let (handle, number) = (SrqId::of(queues.handle), queues.number);
+        let receiver = Receiver::open(context, QueueId::Srq(handle), spec).inspect_err(|_| {
             let _ = context.destroy(Kind::Srq, queues.handle);
         })?;
         cq.iter().for_each(|cq| cq.join(tag.1, Member::Receive(Arc::clone(&receiver))));
-        let (handle, number) = (queues.handle, queues.number);
         Ok(Self { handle, number, max_wr: spec.capacity, max_sge: spec.max_sge, receiver, block, tag, cq })
     }
 

@@ -1,8 +1,12 @@
 //! Memory registration.
 
+use std::sync::Weak;
+
+use rustc_hash::FxHashMap;
+
 use super::{Context, lock};
 use crate::address::Key;
-use crate::control::{self, Call, Handle, Keyed, Kind, Range, Reply, Request};
+use crate::control::{self, Call, DmId, Id, Keyed, Kind, MrId, PdId, Range, Reply, Request};
 use crate::engine::KeyFault;
 use crate::shm::{Canary, Denial, Memory};
 use crate::verbs::{Access, Sge};
@@ -16,10 +20,10 @@ impl Context {
     /// on demand, it stays mapped while a posted request names it.
     pub unsafe fn register(
         &self,
-        pd: Handle,
+        pd: PdId,
         range: Range,
         access: Access,
-        dm: Option<Handle>,
+        dm: Option<DmId>,
     ) -> Result<Keyed, VerbError> {
         self.follow_fork()?;
         expect_reply!(self.call(Call::RegMr { pd, range, access, dm })?, Reply::Keyed)
@@ -32,11 +36,11 @@ impl Context {
     pub unsafe fn reregister(
         &self,
         mr: Keyed,
-        pd: Option<Handle>,
+        pd: Option<PdId>,
         range: Option<Range>,
         access: Option<Access>,
     ) -> Result<(), VerbError> {
-        self.call(Call::ReregMr { mr: mr.handle, pd, range, access })?;
+        self.call(Call::ReregMr { mr: MrId::of(mr.handle), pd, range, access })?;
         self.settle(mr.key);
         Ok(())
     }
@@ -45,14 +49,18 @@ impl Context {
     pub fn deregister(&self, mr: Keyed) -> Result<(), VerbError> {
         let result = self.destroy(Kind::Mr, mr.handle);
         self.settle(mr.key);
+        if result.is_ok() {
+            let listed = lock(&self.receivers).remove(&mr.key).unwrap_or_default();
+            listed.values().filter_map(Weak::upgrade).for_each(|receiver| receiver.forget_key(mr.key));
+        }
         result.map(drop)
     }
 
     /// Where a range of an on-demand region of `pd` is in this process, for prefetching it.
-    pub fn paged_range(&self, pd: Handle, sge: &Sge, writable: bool) -> Result<u64, VerbError> {
+    pub fn paged_range(&self, pd: PdId, sge: &Sge, writable: bool) -> Result<u64, VerbError> {
         let (key, range) = (Key(sge.lkey), sge.span());
         let needed = Access::ON_DEMAND | if writable { Access::LOCAL_WRITE } else { Access::empty() };
-        let opened = self.side.keys().find(key).and_then(|entry| entry.open(range, needed, pd.0, None));
+        let opened = self.side.keys().find(key).and_then(|entry| entry.open(range, needed, pd, None));
         opened.map(|span| span.address).map_err(|denial| {
             let errno = match denial {
                 Denial::Unknown | Denial::NotAnLkey => libc::ENOENT,
@@ -74,9 +82,11 @@ impl Context {
 
     /// Scatters the small messages that wait in completions for a region's buffers, while those are the device's.
     fn settle(&self, key: Key) {
-        let cqs: Vec<_> = lock(&self.cqs).values().filter_map(std::sync::Weak::upgrade).collect();
+        let Some(listed) = lock(&self.receivers).get(&key).cloned() else { return };
+        let cqs = listed.values().filter_map(Weak::upgrade).flat_map(|receiver| receiver.completion_queues());
+        let cqs: FxHashMap<_, _> = cqs.map(|cq| (cq.handle, cq)).collect();
         let own = lock(&self.own);
-        cqs.iter().for_each(|cq| cq.settle(key, &own.1));
+        cqs.values().for_each(|cq| cq.settle(key, &own.1));
     }
 
     /// A daemon may open a device and then fork: the memory that its child registers is the child's.

@@ -9,15 +9,18 @@ use rustc_hash::FxHashMap;
 use super::peers::OpenRoute;
 use super::{Context, idle, lock};
 use crate::address::Qpn;
-use crate::control::{self, Doorbell, Handle, Request, wire};
+use crate::control::{self, Doorbell, QpId, Request, wire};
 use crate::engine::{Engine, Route, Sender};
 use crate::shm::{Entry, Gate, Hazard, Holder, Posted, Ref, SqSpec};
 use crate::verbs::{Completion, Destination, Opcode, QpState, SendFlags, Sge, Transport, Verb, WcStatus, Work};
 use crate::{VerbError, require};
 
+/// The routes that one QP remembers. Those of destroyed address handles stay valid, so only a bound frees them.
+const MOST_ROUTES: usize = 8192;
+
 /// A send queue.
 pub struct Requester {
-    pub handle: Handle,
+    pub handle: QpId,
     pub qpn: Qpn,
     pub transport: Transport,
     pub signal_all: bool,
@@ -62,6 +65,9 @@ impl Poster {
             if self.others.len().is_power_of_two() {
                 let _uncancellable = wire::Uncancellable::new();
                 self.others.retain(|_, open| open.route.is_current(&context.board, &requester.gate));
+                if self.others.len() >= MOST_ROUTES {
+                    self.others.clear();
+                }
             }
             context.resolve(requester.handle, destination)
         });

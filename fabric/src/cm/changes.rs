@@ -3,12 +3,11 @@
 use super::channel::Notice;
 use super::exchange::passage;
 use super::id::{Binding, Key, State};
-use super::{ConnectionManager, EventKind, Host, directory};
+use super::{ConnectionManager, EventKind, Host, tables};
 
 impl ConnectionManager {
     /// A fault changed the topology or what reaches what.
     pub fn topology_changed(&mut self, host: &mut dyn Host) {
-        self.directory.forget();
         let keys = self.ids.keys();
         for &key in &keys {
             if let Some(binding) = self.ids[key].binding {
@@ -28,7 +27,7 @@ impl ConnectionManager {
             (self.ids[key].state, self.ids[key].binding) = (State::DeviceRemoved, None);
             return self.post(key, Notice::failure(EventKind::DeviceRemoval, 0, cause), host);
         }
-        let changed = directory::gid_index(topology.port(binding.port), binding.sgid, binding.gid_type).is_none();
+        let changed = tables::gid_index(topology.port(binding.port), binding.sgid, binding.gid_type).is_none();
         if !std::mem::replace(&mut self.ids[key].address_changed, changed) && changed {
             let cause = format!("{} no longer has the GID {}", topology.port_name(binding.port), binding.sgid);
             self.post(key, Notice::failure(EventKind::AddrChange, 0, cause), host);

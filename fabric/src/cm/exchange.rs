@@ -68,15 +68,15 @@ pub fn passage(id: &Id, host: &dyn Host) -> Result<(), String> {
     let Some((binding, remote)) = id.binding.zip(id.remote) else {
         return Err(format!("no port has the address {}", id.dgid.to_ip()));
     };
-    host.reachable(binding.port, remote)?;
+    host.network().reachable(binding.port, remote)?;
     let (topology, pkey) = (host.topology(), binding.pkey);
     let (near, far) = (topology.port(binding.port), topology.port(remote));
     let obstacle = match id.path {
         _ if near.link != far.link => format!("speaks {:?}, not {:?}", far.link, near.link),
-        Some(path) if !id.is_iwarp() && super::directory::gid_index(far, path.dgid, binding.gid_type).is_none() => {
+        Some(path) if !id.is_iwarp() && super::tables::gid_index(far, path.dgid, binding.gid_type).is_none() => {
             format!("has no {:?} GID {}", binding.gid_type, path.dgid)
         }
-        _ if !super::directory::share_partition(near, far, pkey) => format!("can't be reached in partition {pkey}"),
+        _ if !super::tables::share_partition(near, far, pkey) => format!("can't be reached in partition {pkey}"),
         _ => return Ok(()),
     };
     Err(format!("{} {obstacle}", topology.port_name(remote)))

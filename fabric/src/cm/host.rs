@@ -6,6 +6,7 @@ use crate::VerbError;
 use crate::address::Qpn;
 use crate::fault::Injected;
 use crate::ids::FileId;
+use crate::network::Network;
 use crate::topology::{NodeId, PortId, Topology};
 
 /// One end of an iWARP connection.
@@ -19,14 +20,16 @@ pub struct IwarpEnd {
 
 /// The kernel around the connection manager.
 pub trait Host {
+    /// The resolver.
+    fn network(&self) -> &Network;
+
     /// The live topology.
-    fn topology(&self) -> &Topology;
+    fn topology(&self) -> &Topology {
+        self.network().topology()
+    }
 
     /// The time.
     fn now(&self) -> Instant;
-
-    /// Whether packets pass between two ports now; if not, the cause in words.
-    fn reachable(&self, from: PortId, to: PortId) -> Result<(), String>;
 
     /// Sends a one-byte message on the file's connection, which makes it readable. Never blocks: the byte is lost if
     /// the socket is full.

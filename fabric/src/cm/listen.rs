@@ -8,8 +8,9 @@ use super::channel::{Notice, Subject};
 use super::endpoint::Family;
 use super::exchange::{self, Message, Reason, Rejection, room};
 use super::id::{Binding, Id, Key, State, Terms};
-use super::{ConnectionManager, Detail, Endpoint, EventKind, Host, Path, ServiceId, Transport, directory, timers};
+use super::{ConnectionManager, Detail, Endpoint, EventKind, Host, Path, ServiceId, Transport, timers};
 use crate::VerbError;
+use crate::network::interfaces;
 use crate::topology::{NodeId, PortId, Topology};
 
 /// Linux's default `net.rdma_ucm.max_backlog`.
@@ -181,7 +182,7 @@ impl ConnectionManager {
             return Err(Rejection::new(reason, cause));
         };
         if let Some((_, wanted)) = request.addresses.filter(|(_, to)| to.is_loopback() || to.is_unspecified()) {
-            let known = directory::describe_addresses(topology, node);
+            let known = interfaces::describe_addresses(topology, node);
             return Err(Rejection::new(Reason::Consumer, format!("{wanted} is on no RDMA port; {known}")));
         }
         if ![request.transport, Transport::Unspecified].contains(&listener.transport) {

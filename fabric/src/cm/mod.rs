@@ -7,7 +7,6 @@ mod changes;
 mod channel;
 mod command;
 mod connect;
-mod directory;
 mod endpoint;
 mod exchange;
 mod handles;
@@ -19,6 +18,7 @@ mod multicast;
 mod ports;
 mod qp_attributes;
 mod resolve;
+mod tables;
 #[cfg(all(test, feature = "topology-files"))]
 mod tests;
 mod timers;
@@ -34,7 +34,6 @@ pub use host::{Host, IwarpEnd};
 pub use listen::Listener;
 
 use self::channel::Channel;
-use self::directory::Directory;
 use self::handles::Handles;
 use self::id::{Ids, Key, State};
 use self::multicast::Membership;
@@ -51,7 +50,6 @@ pub struct ConnectionManager {
     ids: Ids,
     channels: FxHashMap<FileId, Channel>,
     nodes: FxHashMap<NodeId, NodeTables>,
-    directory: Directory,
     timers: BTreeSet<(Instant, Key)>,
     /// The last id that offered each queue pair to a peer.
     offered: FxHashMap<(DeviceId, Qpn), Key>,

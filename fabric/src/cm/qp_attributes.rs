@@ -1,7 +1,7 @@
 //! The attributes with which a program moves its queue pair along with an id. The manager modifies none itself.
 
 use super::id::{Binding, Id, Key, State};
-use super::{ConnectionManager, Host, PortSpace, QpAttributes, RemoteAccess, Transport, directory};
+use super::{ConnectionManager, Host, PortSpace, QpAttributes, RemoteAccess, Transport, tables};
 use crate::address::{AddressVector, Gid, GlobalRoute};
 use crate::topology::{Link, Topology};
 use crate::{VerbError, require, verb_error};
@@ -20,7 +20,7 @@ const IPOIB_QKEY: u32 = 0x0b1b;
 impl Binding {
     /// A global route from this identity, as the port's GID table is now.
     pub fn global_route(&self, topology: &Topology, dgid: Gid, hop_limit: u8) -> Result<GlobalRoute, VerbError> {
-        let index = directory::gid_index(topology.port(self.port), self.sgid, self.gid_type);
+        let index = tables::gid_index(topology.port(self.port), self.sgid, self.gid_type);
         let sgid_index = index.and_then(|index| u8::try_from(index).ok()).ok_or_else(|| {
             verb_error!(EINVAL, "{} has lost the id's GID, {}", topology.port_name(self.port), self.sgid)
         })?;
@@ -92,7 +92,7 @@ impl ConnectionManager {
         let is = |transports: [Transport; 2]| transports.contains(&id.transport);
         let (responds, requests) = (is([Transport::Rc, Transport::XrcRecv]), is([Transport::Rc, Transport::XrcSend]));
         Ok(if is_early || state == INIT {
-            let index = directory::pkey_index(topology.port(binding.port), binding.pkey).ok_or_else(|| {
+            let index = tables::pkey_index(topology.port(binding.port), binding.pkey).ok_or_else(|| {
                 verb_error!(ENOENT, "{} is not in partition {}", topology.port_name(binding.port), binding.pkey)
             })?;
             let reads = !is_early && responder_resources > 0;

@@ -4,10 +4,12 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::channel::Notice;
-use super::directory::{self, Interface};
 use super::id::{Binding, Id, Key, State};
+use super::tables;
 use super::{BoundDevice, ConnectionManager, Endpoint, EventKind, Host, Path, PortSpace, Route};
 use crate::address::{Gid, Guid, Pkey};
+use crate::network::Address;
+use crate::network::interfaces::{self, Interface};
 use crate::topology::{GidEntry, GidType, Link, NodeId, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
@@ -46,12 +48,12 @@ fn local_binding(topology: &Topology, node: NodeId, local: Endpoint) -> Result<B
         }
         Endpoint::Ip { address, .. } => {
             let in_scope = |found: &Interface<'_>| local.link_scope().is_none_or(|scope| scope == found.netdev.ifindex);
-            let Some(owner) = directory::interfaces(topology, node).filter(in_scope).find(|found| found.has(address))
+            let Some(owner) = interfaces::of_node(topology, node).filter(in_scope).find(|found| found.has(address))
             else {
-                let known = directory::describe_addresses(topology, node);
+                let known = interfaces::describe_addresses(topology, node);
                 return Err(verb_error!(EADDRNOTAVAIL, "{address} is not a local address; {known}"));
             };
-            directory::binding(topology, owner.rdma_port(address)?, Some(address))
+            tables::binding(topology, owner.rdma_port(address)?, Some(address))
         }
     }
 }
@@ -63,7 +65,7 @@ fn infiniband_binding(
     suits: impl Fn(Gid, PortState) -> bool,
 ) -> Option<Binding> {
     topology.ports_of(node).filter(|(_, port)| port.link == Link::Infiniband).find_map(|(id, port)| {
-        directory::pkey_index(port, pkey)?;
+        tables::pkey_index(port, pkey)?;
         let GidEntry { gid, kind } = *port.gids.iter().flatten().find(|entry| suits(entry.gid, port.state))?;
         Some(Binding { port: id, link: port.link, sgid: gid, gid_type: kind, pkey })
     })
@@ -79,7 +81,7 @@ fn resolve_loopback(topology: &Topology, id: &Id, destination: Endpoint) -> Resu
             let first = ports.min_by_key(|(_, port)| port.state != PortState::Active);
             let (port, _) =
                 first.ok_or_else(|| verb_error!(ENODEV, "the node has no RDMA device for {destination}"))?;
-            (directory::binding(topology, port, None)?, Some(destination.loopback()))
+            (tables::binding(topology, port, None)?, Some(destination.loopback()))
         }
     };
     Ok(Resolution { binding, source, dgid: binding.sgid, remote: Some(binding.port) })
@@ -98,13 +100,13 @@ fn resolve_gid(topology: &Topology, id: &Id, dgid: Gid, pkey: Pkey) -> Result<Re
 
 /// The interface that an id's packets leave through. A bound id treats every destination as on its link.
 fn outgoing<'a>(topology: &'a Topology, id: &Id, to: Endpoint, address: IpAddr) -> Result<Interface<'a>, VerbError> {
-    let mut interfaces = directory::interfaces(topology, id.node);
+    let mut interfaces = interfaces::of_node(topology, id.node);
     let found = match (id.binding, to.link_scope().filter(|scope| *scope != 0)) {
         (Some(binding), _) => interfaces.find(|interface| interface.port == Some(binding.port)),
         (None, Some(scope)) => interfaces.find(|interface| interface.netdev.ifindex == scope),
-        (None, None) => directory::route(topology, id.node, address),
+        (None, None) => interfaces::route(topology, id.node, address),
     };
-    let known = || directory::describe_addresses(topology, id.node);
+    let known = || interfaces::describe_addresses(topology, id.node);
     found.ok_or_else(|| verb_error!(ENETUNREACH, "there is no route to {address}; {}", known()))
 }
 
@@ -161,7 +163,7 @@ impl ConnectionManager {
         let id = &mut self.ids[key];
         id.expect(&[State::AddressResolved])?;
         if let Some(loopback) = id.destination.filter(|to| to.is_any()) {
-            let known = directory::describe_addresses(host.topology(), id.node);
+            let known = interfaces::describe_addresses(host.topology(), id.node);
             require!(id.bound()?.link != Link::Roce, ENODEV, "{loopback} is on no RoCE port; {known}");
         }
         id.state = State::ResolvingRoute;
@@ -210,29 +212,29 @@ impl ConnectionManager {
         let port = interface.rdma_port(address).map_err(|error| {
             VerbError::new(
                 error.errno,
-                format!("{}; {}", error.cause, directory::describe_addresses(topology, id.node)),
+                format!("{}; {}", error.cause, interfaces::describe_addresses(topology, id.node)),
             )
         })?;
         let source = if id.binding.is_some() { None } else { interface.source_for(address) };
-        let binding = id.binding.map_or_else(|| directory::binding(topology, port, source), Ok)?;
+        let binding = id.binding.map_or_else(|| tables::binding(topology, port, source), Ok)?;
         check_space(id, binding)?;
         if address.is_multicast() {
             return Ok(Resolution { binding, source, dgid: Gid::from_ip(address), remote: None });
         }
-        let remote = self.directory.neighbour(topology, port, address).map_err(Unresolved::Silence)?;
+        let remote = host.network().neighbour(port, Address::Ip(address)).map_err(Unresolved::Silence)?;
         // A node needs no ARP for its own addresses.
         if remote != port {
-            host.reachable(port, remote).map_err(Unresolved::Silence)?;
+            host.network().reachable(port, remote).map_err(Unresolved::Silence)?;
         }
-        let theirs = directory::interface_pkey(topology.port(remote));
-        if binding.pkey != theirs || !directory::share_partition(topology.port(port), topology.port(remote), theirs) {
+        let theirs = tables::interface_pkey(topology.port(remote));
+        if binding.pkey != theirs || !tables::share_partition(topology.port(port), topology.port(remote), theirs) {
             let (near, far, ours) = (topology.port_name(port), topology.port_name(remote), binding.pkey);
             let cause = format!("{near} (pkey {ours}) and {far} (pkey {theirs}) can't talk in one partition");
             return Err(Unresolved::Silence(cause));
         }
         let dgid = match binding.link {
             Link::Roce => Gid::from_ip(address),
-            _ => directory::binding(topology, remote, None)?.sgid,
+            _ => tables::binding(topology, remote, None)?.sgid,
         };
         Ok(Resolution { binding, source, dgid, remote: Some(remote) })
     }
@@ -276,10 +278,10 @@ impl ConnectionManager {
             }
             Link::Infiniband => {
                 let no_path = |cause| verb_error!(EINVAL, "the subnet manager has no path: {cause}");
-                let remote = self.directory.owner_of_gid(topology, binding.port, id.dgid).map_err(no_path)?;
-                host.reachable(binding.port, remote).map_err(Unresolved::Silence)?;
+                let remote = host.network().neighbour(binding.port, Address::Gid(id.dgid)).map_err(no_path)?;
+                host.network().reachable(binding.port, remote).map_err(Unresolved::Silence)?;
                 let far = topology.port(remote);
-                if !directory::share_partition(near, far, binding.pkey) {
+                if !tables::share_partition(near, far, binding.pkey) {
                     let (name, pkey) = (topology.port_name(remote), binding.pkey);
                     return Err(no_path(format!("{name} can't be reached in partition {pkey}")).into());
                 }
@@ -300,7 +302,7 @@ impl ConnectionManager {
         let id = &mut self.ids[key];
         id.expect(&[State::AddressResolved])?;
         if !id.is_iwarp() {
-            id.remote = self.directory.owner_of_gid(host.topology(), id.bound()?.port, path.dgid).ok();
+            id.remote = host.network().neighbour(id.bound()?.port, Address::Gid(path.dgid)).ok();
             id.dgid = path.dgid;
         }
         self.route_resolved(key, Some(path), host);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::VerbError;
 use crate::address::{AddressVector, Gid, Key, Lid, Qpn};
 use crate::engine::News;
-use crate::ids::{ContextId, Handle, Kind};
+use crate::ids::{ContextId, CqId, DmId, Handle, Kind, MrId, PdId, QpId, QueueId, SrqId, TdId, XrcdId};
 use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
 
@@ -30,17 +30,17 @@ pub struct NewCq {
     /// What its events carry.
     pub cookie: u64,
     pub timestamps: bool,
-    pub parent_domain: Option<Handle>,
+    pub parent_domain: Option<PdId>,
 }
 
 /// A new shared receive queue.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct NewSrq {
-    pub pd: Handle,
+    pub pd: PdId,
     pub max_wr: u32,
     pub max_sge: u32,
     /// For XRC: its domain and its completion queue.
-    pub xrc: Option<(Handle, Handle)>,
+    pub xrc: Option<(XrcdId, CqId)>,
     pub cookie: u64,
     pub tag: Tag,
 }
@@ -51,9 +51,9 @@ pub struct NewQp {
     pub transport: Transport,
     /// Its PD, or for `XRC_RECV` its XRC domain.
     pub domain: Handle,
-    pub send_cq: Option<Handle>,
-    pub recv_cq: Option<Handle>,
-    pub srq: Option<Handle>,
+    pub send_cq: Option<CqId>,
+    pub recv_cq: Option<CqId>,
+    pub srq: Option<SrqId>,
     pub caps: QpCaps,
     pub signal_all: bool,
     pub cookie: u64,
@@ -71,46 +71,46 @@ pub enum Call {
     AllocPd,
     AllocTd,
     AllocParentDomain {
-        pd: Handle,
-        td: Option<Handle>,
+        pd: PdId,
+        td: Option<TdId>,
     },
     AllocDm {
         length: u64,
     },
     AllocMw {
-        pd: Handle,
+        pd: PdId,
         kind: u32,
     },
     RegMr {
-        pd: Handle,
+        pd: PdId,
         range: Range,
         access: Access,
-        dm: Option<Handle>,
+        dm: Option<DmId>,
     },
     ReregMr {
-        mr: Handle,
-        pd: Option<Handle>,
+        mr: MrId,
+        pd: Option<PdId>,
         range: Option<Range>,
         access: Option<Access>,
     },
     CreateAh {
-        pd: Handle,
+        pd: PdId,
         av: AddressVector,
     },
     /// The reply carries the channel.
     CreateCompChannel,
     CreateCq(NewCq),
     ResizeCq {
-        cq: Handle,
+        cq: CqId,
         entries: u32,
     },
     CreateSrq(NewSrq),
     ModifySrq {
-        srq: Handle,
+        srq: SrqId,
         limit: Option<u32>,
         max_wr: Option<u32>,
     },
-    QuerySrq(Handle),
+    QuerySrq(SrqId),
     /// `file` is the device and inode that name a shared domain.
     OpenXrcd {
         file: Option<(u64, u64)>,
@@ -119,23 +119,23 @@ pub enum Call {
     },
     CreateQp(NewQp),
     OpenQp {
-        xrcd: Handle,
+        xrcd: XrcdId,
         qpn: Qpn,
         cookie: u64,
     },
     ModifyQp {
-        qp: Handle,
+        qp: QpId,
         attrs: QpAttrs,
         mask: AttrMask,
     },
-    QueryQp(Handle),
+    QueryQp(QpId),
     AttachMcast {
-        qp: Handle,
+        qp: QpId,
         gid: Gid,
         lid: Lid,
     },
     DetachMcast {
-        qp: Handle,
+        qp: QpId,
         gid: Gid,
         lid: Lid,
     },
@@ -157,21 +157,21 @@ impl Call {
             Self::AllocDm { .. } => (Verb::AllocDm, None),
             Self::AllocMw { .. } => (Verb::AllocMw, None),
             Self::RegMr { .. } => (Verb::RegMr, None),
-            Self::ReregMr { mr, .. } => (Verb::ReregMr, Some(mr)),
+            Self::ReregMr { mr, .. } => (Verb::ReregMr, Some(mr.into())),
             Self::CreateAh { .. } => (Verb::CreateAh, None),
             Self::CreateCompChannel => (Verb::CreateCompChannel, None),
             Self::CreateCq(_) => (Verb::CreateCq, None),
-            Self::ResizeCq { cq, .. } => (Verb::ResizeCq, Some(cq)),
+            Self::ResizeCq { cq, .. } => (Verb::ResizeCq, Some(cq.into())),
             Self::CreateSrq(_) => (Verb::CreateSrq, None),
-            Self::ModifySrq { srq, .. } => (Verb::ModifySrq, Some(srq)),
-            Self::QuerySrq(srq) => (Verb::QuerySrq, Some(srq)),
+            Self::ModifySrq { srq, .. } => (Verb::ModifySrq, Some(srq.into())),
+            Self::QuerySrq(srq) => (Verb::QuerySrq, Some(srq.into())),
             Self::OpenXrcd { .. } => (Verb::OpenXrcd, None),
             Self::CreateQp(_) => (Verb::CreateQp, None),
             Self::OpenQp { .. } => (Verb::OpenQp, None),
-            Self::ModifyQp { qp, .. } => (Verb::ModifyQp, Some(qp)),
-            Self::QueryQp(qp) => (Verb::QueryQp, Some(qp)),
-            Self::AttachMcast { qp, .. } => (Verb::AttachMcast, Some(qp)),
-            Self::DetachMcast { qp, .. } => (Verb::DetachMcast, Some(qp)),
+            Self::ModifyQp { qp, .. } => (Verb::ModifyQp, Some(qp.into())),
+            Self::QueryQp(qp) => (Verb::QueryQp, Some(qp.into())),
+            Self::AttachMcast { qp, .. } => (Verb::AttachMcast, Some(qp.into())),
+            Self::DetachMcast { qp, .. } => (Verb::DetachMcast, Some(qp.into())),
             Self::Destroy(kind, handle) => (kind.destructor(), Some(handle)),
             Self::Announce(verb, handle) => (verb, Some(handle)),
         }
@@ -182,9 +182,9 @@ impl Call {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Doorbell {
     /// The QP has requests that its owner could not execute.
-    Send(Handle),
+    Send(QpId),
     /// The QP or SRQ has a receive that the kernel waits for, or must flush.
-    Receive(Handle),
+    Receive(QueueId),
     /// A transfer has set something off, perhaps in a peer's queue.
     News(News),
     /// The owner no longer reads the destroyed queue at this offset.

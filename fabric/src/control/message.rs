@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, Queues, Status};
+use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, QpId, Queues, Status};
 use crate::cm;
 use crate::engine::RouteSpec;
 use crate::shm::{ContextId, CqSpec, MemorySpec};
@@ -44,7 +44,7 @@ pub enum Request {
     /// A verb on a uverbs file.
     Verb(Call),
     /// Where a QP's requests go, as [`Reply::Route`]: `None` if the kernel must execute them.
-    Resolve(Handle, Destination),
+    Resolve(QpId, Destination),
     /// The arena and the memory of a context that a route leads to, as descriptors.
     Attach(ContextId),
     /// A forked child takes the context over. Carries its memory.
@@ -52,9 +52,9 @@ pub enum Request {
     /// The process with this memory is closing the device. On return nothing writes to its regions any more.
     Close(MemorySpec),
     /// While `post_send` is watched: the QP has new requests.
-    Posted(Handle),
+    Posted(QpId),
     /// While `poll_cq` is watched: the program has polled each QP's requests before this position.
-    Polled(Vec<(Handle, u32)>),
+    Polled(Vec<(QpId, u32)>),
     /// The only request that gets no reply, and so carries no socket for one.
     Doorbell(Doorbell),
 }

@@ -7,7 +7,7 @@ pub mod wire;
 
 use std::path::{Path, PathBuf};
 
-pub use crate::ids::{FileId, Handle, Kind};
+pub use crate::ids::*;
 pub use crate::shm::Traffic;
 pub use call::*;
 pub use message::*;

@@ -1,65 +1,73 @@
-//! The kernel as the connection manager sees it.
+//! The other parts, as the connection manager sees them.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::Emulator;
+use super::dispatch::Answer;
+use super::environment::Effect;
+use super::faults::Rules;
+use super::journal::{Journal, Name, Subject};
+use super::objects::Objects;
 use crate::address::Qpn;
 use crate::cm::{Command, ConnectionManager, Host, IwarpEnd, Response};
-use crate::control::{FileId, Handle};
+use crate::control::Reply;
 use crate::fault::Injected;
-use crate::topology::{NodeId, PortId, Topology};
+use crate::ids::{FileId, QpId};
+use crate::network::Network;
+use crate::topology::{NodeId, PortId};
 use crate::verbs::QpState;
 use crate::{VerbError, require, verb_error};
 
+struct Surroundings<'a> {
+    now: Instant,
+    network: &'a Network,
+    objects: &'a mut Objects,
+    rules: &'a mut Rules,
+    journal: &'a Journal,
+    effects: &'a mut VecDeque<Effect>,
+}
+
 impl Emulator {
     pub(super) fn with_cm<T>(&mut self, action: impl FnOnce(&mut ConnectionManager, &mut dyn Host) -> T) -> T {
-        let mut cm = self.cm.take().expect("the connection manager never calls itself");
-        let result = action(&mut cm, self);
-        self.cm = Some(cm);
-        result
+        let Self { now, cm, network, objects, faults, journal, effects, .. } = self;
+        action(cm, &mut Surroundings { now: *now, network, objects, rules: &mut faults.rules, journal, effects })
     }
 
-    pub(super) fn cm_command(&mut self, file: FileId, node: NodeId, command: Command) -> Result<Response, VerbError> {
-        let (name, id) = (command.name(), command.id());
-        let result = self.with_cm(|cm, host| cm.command(file, command, host));
+    pub(super) fn cm_command(&mut self, id: FileId, node: NodeId, command: Command) -> Result<Answer, VerbError> {
+        let file = self.files.get(id)?;
+        file.check_live()?;
+        let (name, subject) =
+            (command.name(), Subject::node(node).of_process(file.peer.pid).about(command.id().map(Name::CmId)));
+        let result = self.with_cm(|cm, host| cm.command(id, command, host));
         if !matches!(result, Ok(Response::Undrained)) {
-            self.record_cm_command(file, node, name, id, result.as_ref().err());
+            self.journal.cm_command(subject, name, result.as_ref().err());
         }
-        result
-    }
-
-    /// Tells the connection manager of the iWARP connections that broke while it could not be called.
-    pub(super) fn report_closed_iwarp(&mut self) {
-        while let Some((port, qpn)) = self.closed_iwarp.pop() {
-            self.with_cm(|cm, host| cm.iwarp_closed(port, qpn, host));
-        }
-    }
-
-    fn idle_iwarp_qp(&self, port: PortId, qpn: Qpn) -> Result<Handle, VerbError> {
-        let found = self.qp_numbered(port.device, qpn);
-        let (key, qp) =
-            found.ok_or_else(|| verb_error!(EINVAL, "{} has no qp {qpn}", self.topology().device_name(port.device)))?;
-        require!(qp.iwarp_peer.is_none(), EINVAL, "qp {qpn} is connected already");
-        require!(qp.state != QpState::Error, EINVAL, "qp {qpn} is in ERR");
-        Ok(key)
+        result.map(|response| Answer::Done(Reply::Cm(response)))
     }
 }
 
-impl Host for Emulator {
-    fn topology(&self) -> &Topology {
-        &self.network.topology
+impl Surroundings<'_> {
+    fn idle_iwarp_qp(&self, port: PortId, qpn: Qpn) -> Result<QpId, VerbError> {
+        let missing = || verb_error!(EINVAL, "{} has no qp {qpn}", self.topology().device_name(port.device));
+        let (qp_id, qp) = self.objects.qp_numbered(port.device, qpn).ok_or_else(missing)?;
+        require!(qp.iwarp_peer.is_none(), EINVAL, "qp {qpn} is connected already");
+        require!(qp.state != QpState::Error, EINVAL, "qp {qpn} is in ERR");
+        Ok(qp_id)
+    }
+}
+
+impl Host for Surroundings<'_> {
+    fn network(&self) -> &Network {
+        self.network
     }
 
     fn now(&self) -> Instant {
-        Instant::now()
-    }
-
-    fn reachable(&self, from: PortId, to: PortId) -> Result<(), String> {
-        self.network.reachable(from, to)
+        self.now
     }
 
     fn wake(&mut self, file: FileId) {
-        self.effects.push_back(super::Effect::Wake(file));
+        self.effects.push_back(Effect::Wake(file));
     }
 
     fn check_iwarp_qp(&self, port: PortId, qpn: Qpn) -> Result<(), VerbError> {
@@ -68,14 +76,14 @@ impl Host for Emulator {
 
     fn connect_iwarp(&mut self, a: IwarpEnd, b: IwarpEnd) -> Result<(), VerbError> {
         let (first, second) = (self.idle_iwarp_qp(a.port, a.qpn)?, self.idle_iwarp_qp(b.port, b.qpn)?);
-        self.connect_iwarp_qp(first, a, b);
-        self.connect_iwarp_qp(second, b, a);
+        self.objects.connect_iwarp_qp(self.network, first, a, b);
+        self.objects.connect_iwarp_qp(self.network, second, b, a);
         Ok(())
     }
 
     fn close_iwarp(&mut self, port: PortId, qpn: Qpn) {
-        if let Some((key, _)) = self.qp_numbered(port.device, qpn) {
-            self.fail_qp(key, None, "its connection was closed");
+        if let Some((qp_id, _)) = self.objects.qp_numbered(port.device, qpn) {
+            self.objects.fail_qp(qp_id, None, "its connection was closed");
         }
     }
 
@@ -84,6 +92,6 @@ impl Host for Emulator {
     }
 
     fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>) {
-        self.record_cm_event(node, id, event, status, cause);
+        self.journal.cm_event(Subject::node(node).about(Some(Name::CmId(id))), event, status, cause);
     }
 }

@@ -1,14 +1,15 @@
-//! What the kernel is given, and what it gives back.
+//! What the emulator is given, and what it gives back.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use super::Record;
-use crate::VerbError;
-use crate::control::{FileId, Reply, Traffic};
+use super::journal::Record;
+use crate::control::{FileId, Reply, Request, Traffic};
+use crate::site::CallSite;
 use crate::topology::{Node, NodeId, PortId};
+use crate::{VerbError, verb_error};
 
-/// The machine around the kernel.
+/// The machine around the emulator.
 pub trait Environment {
     /// Renders a node's trees, unless that is done.
     fn prepare_node(&mut self, id: NodeId, node: &Node) -> io::Result<()>;
@@ -25,11 +26,28 @@ pub trait Environment {
     /// Checks that the supervisor can afford to keep a few more descriptors.
     fn check_descriptors(&mut self) -> Result<(), VerbError>;
 
+    /// Makes a pipe for events, and gives its reading end too.
+    fn open_pipe(&mut self) -> Result<(Box<dyn Pipe>, OwnedFd), VerbError>;
+
     /// Traces an event, and explains it if it has a cause.
     fn record(&mut self, record: Record);
 }
 
-/// How a kernel runs.
+/// The writing end of a pipe that a program reads events from. Nothing here blocks.
+pub trait Pipe {
+    /// What the program's library knows it by.
+    fn inode(&self) -> u64;
+
+    /// Writes up to a page, whole or not at all. False if there is no room.
+    fn write(&mut self, bytes: &[u8]) -> bool;
+
+    /// Takes out what the program has not read.
+    fn take_back(&mut self) -> Vec<u8>;
+
+    fn has_reader(&self) -> bool;
+}
+
+/// How an emulator runs.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// `mount` or `preload`, for `status`.
@@ -45,7 +63,7 @@ pub struct Peer {
     pub pid: u32,
 }
 
-/// What a kernel saw.
+/// What an emulator saw.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     /// The seed, if a random fault was armed. A failing run prints it.
@@ -60,6 +78,16 @@ pub struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u64);
 
+/// A request as it arrived.
+pub struct Delivery {
+    pub file: FileId,
+    pub ticket: Ticket,
+    pub request: Request,
+    /// Where the program made the call, if it was asked to say.
+    pub site: CallSite,
+    pub descriptors: Vec<OwnedFd>,
+}
+
 /// A message that the server must send for the emulator.
 pub enum Effect {
     Reply {
@@ -69,4 +97,22 @@ pub enum Effect {
     },
     /// Makes a device file readable, with one byte.
     Wake(FileId),
+}
+
+/// The descriptors that came with a request, and those that go with its reply.
+pub struct Descriptors {
+    pub incoming: std::vec::IntoIter<OwnedFd>,
+    pub outgoing: Vec<OwnedFd>,
+}
+
+impl Descriptors {
+    pub fn take(&mut self) -> Result<OwnedFd, VerbError> {
+        self.incoming.next().ok_or_else(|| verb_error!(EPROTO, "the request lacks its descriptor"))
+    }
+
+    pub fn share(&mut self, file: impl AsFd) -> Result<(), VerbError> {
+        let copy = file.as_fd().try_clone_to_owned();
+        self.outgoing.push(copy.map_err(|error| VerbError::system("the supervisor can't copy a descriptor", error))?);
+        Ok(())
+    }
 }

@@ -1,172 +1,148 @@
 //! The kernels, the adapters' firmware and the subnet manager of a whole fabric, on one thread that never blocks.
+//!
+//! Each folder is a part with state of its own. The files beside this one carry requests and news between the parts.
+//! The time comes in as an argument, and what must be sent goes out as an [`Effect`] or through the [`Environment`].
 
+mod calls;
 mod cm_host;
-mod context;
-mod cq;
-mod datagram;
+mod consequences;
 mod dispatch;
 mod environment;
-mod events;
-mod execute;
 mod faults;
+mod files;
 mod grace;
 mod journal;
-mod modify;
-mod network;
 mod objects;
-mod progress;
-mod qp;
-mod regions;
-mod routing;
-mod rules;
-mod srq;
 mod status;
 mod strict;
-mod windows;
+mod transport;
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::time::Instant;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
-pub use environment::*;
+pub use environment::{Delivery, Effect, Environment, Peer, Pipe, Report, Settings, Ticket};
+use faults::{Faults, Origin};
+use files::Files;
+use grace::Grace;
+use journal::{Journal, Wanted};
 pub use journal::{Record, RecordKind};
-use rustc_hash::FxHashMap;
+use objects::{Objects, Settling};
+use strict::Strict;
+use transport::{Queues, Turn};
 
 use crate::VerbError;
 use crate::cm::ConnectionManager;
-use crate::control::{FileId, FileKind, Handle};
-use crate::engine::Engine;
-use crate::shm::{Board, ContextId};
-use crate::topology::{DeviceId, NodeId, Topology};
+use crate::network::Network;
+use crate::shm::Board;
+use crate::site::CallSite;
+use crate::topology::Topology;
 
-/// An open connection.
-struct File {
-    peer: Peer,
-    /// What it stands for, once it has said.
-    opened: Option<(FileKind, Option<NodeId>)>,
-    context: Option<ContextId>,
-    /// Why its verbs fail from now on.
-    revoked: Option<&'static str>,
+/// How soon to offer a backlog of events again: to a program that is reading them, and to one that is not.
+const REFILL: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(20)];
+
+/// What waits for posting threads to leave.
+enum Deferred {
+    Settling(Settling),
+    Reply(Effect),
 }
 
-/// The kernels of a fabric.
+/// A whole fabric.
 pub struct Emulator {
+    now: Instant,
+    /// Where the program made the request that is being served.
+    site: CallSite,
     settings: Settings,
     environment: Box<dyn Environment>,
-    network: network::Network,
     board: Board,
     board_file: OwnedFd,
-    engine: Engine,
-    /// Absent while it runs, because it calls back.
-    cm: Option<ConnectionManager>,
-    closed_iwarp: Vec<(crate::topology::PortId, crate::address::Qpn)>,
 
-    files: FxHashMap<FileId, File>,
-    contexts: FxHashMap<ContextId, context::Context>,
-    last_context: u32,
-    last_stamp: u64,
-    objects: objects::Objects,
-    regions: FxHashMap<Handle, crate::shm::KeyEntry>,
-    windows: FxHashMap<Handle, windows::Window>,
-    cqs: FxHashMap<Handle, cq::Cq>,
-    srqs: FxHashMap<Handle, srq::Srq>,
-    xrc: srq::XrcDomains,
-    qps: FxHashMap<Handle, qp::Qp>,
-    /// The further handles of `XRC_RECV` queue pairs.
-    qp_aliases: FxHashMap<Handle, Handle>,
-    /// QPs and SRQs by their numbers on the wire, and each device's last number.
-    numbers: FxHashMap<(DeviceId, u32), Handle>,
-    last_numbers: FxHashMap<DeviceId, u32>,
-    groups: datagram::Groups,
+    network: Network,
+    files: Files,
+    objects: Objects,
+    queues: Queues,
+    cm: ConnectionManager,
+    faults: Faults,
+    strict: Strict,
+    journal: Journal,
+    grace: Grace<Deferred>,
 
-    /// When to look at which QP.
-    timers: BTreeSet<(Instant, Handle)>,
-    /// The QPs whose owners held the send queue at their last turn.
-    contended: BTreeSet<Handle>,
-    waits: Vec<grace::Wait>,
-    /// The contexts with events that did not fit in their files, and when to try again.
-    backlogged: BTreeSet<ContextId>,
-    backlog_due: Option<Instant>,
-    rules: rules::Rules,
-    planned: faults::Planned,
-    report: Report,
-    effects: std::collections::VecDeque<Effect>,
+    next_refill: Option<Instant>,
+    records: mpsc::Receiver<Record>,
+    effects: VecDeque<Effect>,
+    warnings: Vec<String>,
 }
 
 impl Emulator {
     /// Boots a fabric, and arms the faults of its topology.
-    pub fn new(topology: Topology, settings: Settings, environment: Box<dyn Environment>) -> Result<Self, VerbError> {
-        let network = network::Network::new(topology);
+    pub fn new(
+        now: Instant,
+        topology: Topology,
+        settings: Settings,
+        environment: Box<dyn Environment>,
+    ) -> Result<Self, VerbError> {
+        let wanted = match settings {
+            Settings { trace: true, .. } => Wanted::Everything,
+            Settings { explain: true, .. } => Wanted::Failures,
+            _ => Wanted::Nothing,
+        };
+        let (journal, records) = Journal::new(&topology, wanted);
+        let network = Network::new(topology);
         let created = Board::create(network.board_spec());
         let (board, board_file) = created.map_err(|errno| VerbError::system("creating shared memory", errno))?;
-        let mut kernel = Self {
-            rules: rules::Rules::new(settings.seed),
-            engine: Engine::new(ContextId::KERNEL, board.clone()),
+        let mut emulator = Self {
+            files: Files::default(),
+            objects: Objects::new(board.clone(), journal.clone()),
+            queues: Queues::new(board.clone(), journal.clone()),
+            cm: ConnectionManager::default(),
+            faults: Faults::new(settings.seed),
+            strict: Strict::new(settings.strict, board.clone(), journal.clone()),
+            grace: Grace::default(),
+            next_refill: None,
+            effects: VecDeque::new(),
+            warnings: Vec::new(),
+            now,
+            site: CallSite::default(),
             settings,
             environment,
-            network,
             board,
             board_file,
-            cm: Some(ConnectionManager::default()),
-            closed_iwarp: Vec::new(),
-            files: FxHashMap::default(),
-            contexts: FxHashMap::default(),
-            last_context: ContextId::KERNEL.0,
-            // Far from what a queue's reused memory is likely to hold.
-            last_stamp: 0x5a17_c0de << 32,
-            objects: objects::Objects::default(),
-            regions: FxHashMap::default(),
-            windows: FxHashMap::default(),
-            cqs: FxHashMap::default(),
-            srqs: FxHashMap::default(),
-            xrc: srq::XrcDomains::default(),
-            qps: FxHashMap::default(),
-            qp_aliases: FxHashMap::default(),
-            numbers: FxHashMap::default(),
-            last_numbers: FxHashMap::default(),
-            groups: datagram::Groups::default(),
-            timers: BTreeSet::new(),
-            contended: BTreeSet::new(),
-            waits: Vec::new(),
-            backlogged: BTreeSet::new(),
-            backlog_due: None,
-            planned: faults::Planned::default(),
-            report: Report::default(),
-            effects: Default::default(),
+            network,
+            journal,
+            records,
         };
-        kernel.update_watch();
-        for line in kernel.topology().faults.clone() {
-            kernel.fault(&crate::fault::split(&line))?;
+        emulator.update_watch();
+        for line in emulator.network.topology().faults.clone() {
+            emulator.fault(&crate::fault::split(&line), Origin::Topology)?;
         }
-        Ok(kernel)
-    }
-
-    fn topology(&self) -> &Topology {
-        &self.network.topology
-    }
-
-    fn new_stamp(&mut self) -> u64 {
-        self.last_stamp += 1;
-        self.last_stamp
+        Ok(emulator)
     }
 
     /// When [`Self::tick`] is next due. An idle fabric has no such time.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let timer = self.timers.first().map(|(due, _)| *due);
-        let cm = self.cm.as_ref().and_then(ConnectionManager::next_deadline);
-        [timer, cm, self.next_grace_check(), self.backlog_due, self.planned.next_due()].into_iter().flatten().min()
+        let parts = [self.queues.next_deadline(), self.cm.next_deadline(), self.faults.next_deadline()];
+        parts.into_iter().chain([self.grace.next_check(), self.next_refill]).flatten().min()
     }
 
     /// Does what is due.
-    pub fn tick(&mut self) {
-        let now = Instant::now();
-        self.run_planned_faults(now);
-        if self.cm.as_ref().and_then(ConnectionManager::next_deadline).is_some_and(|due| due <= now) {
+    pub fn tick(&mut self, now: Instant) {
+        self.now = now;
+        self.run_planned_faults();
+        if self.cm.next_deadline().is_some_and(|due| due <= now) {
             self.with_cm(|cm, host| cm.tick(host));
         }
-        self.check_waits();
-        self.run_queues();
-        self.flush_backlogs(now);
+        for deferred in self.grace.take_due(now, |wait| self.objects.bury_dead(wait)) {
+            match deferred {
+                Deferred::Settling(settling) => self.objects.settle(settling),
+                Deferred::Reply(reply) => self.reply(reply),
+            }
+        }
+        if self.next_refill.take_if(|due| *due <= now).is_some() {
+            let is_read = self.objects.flush_backlogs();
+            self.next_refill = self.objects.has_backlog().then(|| now + REFILL[usize::from(!is_read)]);
+        }
+        self.pass_news();
     }
 
     /// The oldest message that waits to be sent.
@@ -175,8 +151,43 @@ impl Emulator {
     }
 
     /// Stops the fabric.
-    pub fn shut_down(mut self) -> Report {
-        self.report.seed = self.rules.used_chance().then_some(self.settings.seed);
-        self.report
+    pub fn shut_down(self) -> Report {
+        let seed = self.faults.rules.used_chance().then_some(self.settings.seed);
+        let mut report = Report { seed, misuse: Vec::new(), warnings: self.warnings };
+        self.strict.add_to(&mut report);
+        report
+    }
+
+    fn turn(&mut self) -> Turn<'_> {
+        let Self { now, queues, objects, network, faults, strict, .. } = self;
+        Turn { now: *now, queues, objects, network, rules: &mut faults.rules, strict }
+    }
+
+    /// Sends a reply. What its request set off, such as a flush, is visible when the program gets it.
+    fn reply(&mut self, reply: Effect) {
+        self.pass_news();
+        self.effects.push_back(reply);
+    }
+
+    /// Gives the queues their turn, and takes what each part has to tell to the part that must hear it.
+    fn pass_news(&mut self) {
+        self.turn().run();
+        while let Some((port, qpn)) = self.objects.take_closed_iwarp() {
+            self.with_cm(|cm, host| cm.iwarp_closed(port, qpn, host));
+            self.turn().run();
+        }
+        while let Some((wait, settling)) = self.objects.take_settling() {
+            self.grace.push(self.now, wait, Deferred::Settling(settling));
+        }
+        if self.objects.has_backlog() {
+            let soon = self.now + REFILL[0];
+            self.next_refill.get_or_insert(soon);
+        }
+        for mut record in self.records.try_iter() {
+            if matches!(record.kind, RecordKind::Verb | RecordKind::Cm) && record.site.is_unknown() {
+                record.site = self.site.clone();
+            }
+            self.environment.record(record);
+        }
     }
 }

@@ -10,33 +10,36 @@ impl Emulator {
     pub(super) fn status(&self) -> Status {
         let mut qps = self.qp_statuses();
         let node_status = |id: NodeId| {
-            let node = self.topology().node(id);
+            let node = self.network.topology().node(id);
             let present = (0..node.devices.len()).filter(|index| node.devices[*index].present);
             NodeStatus {
                 name: node.name.clone(),
                 address: node.management.addresses.first().map(|first| first.address.to_string()).unwrap_or_default(),
                 devices: present.map(|index| self.device_status(DeviceId { node: id, index }, &mut qps)).collect(),
-                listeners: self.cm.as_ref().map(|cm| cm.listeners(id)).unwrap_or_default(),
+                listeners: self.cm.listeners(id),
             }
         };
         Status {
             isolation: self.settings.isolation.clone(),
             seed: self.settings.seed,
             supervisor_pid: std::process::id(),
-            nodes: (0..self.topology().nodes.len()).map(NodeId).map(node_status).collect(),
+            nodes: (0..self.network.topology().nodes.len()).map(NodeId).map(node_status).collect(),
         }
     }
 
     fn qp_statuses(&self) -> FxHashMap<DeviceId, Vec<QpStatus>> {
         let mut by_device = FxHashMap::<_, Vec<_>>::default();
-        for qp in self.qps.values() {
+        for (_, qp) in self.objects.all_qps() {
             let connected = qp.is_connected();
             by_device.entry(qp.device).or_default().push(QpStatus {
                 qpn: qp.qpn.0,
                 transport: qp.transport.name().into(),
                 state: qp.state.name().into(),
-                pid: qp.users.first().map_or(0, |user| self.contexts[&user.context].pid),
-                peer: self.addressee(qp).filter(|_| connected).map(|port| self.topology().port_name(port)),
+                pid: self.objects.context(qp.context()).pid,
+                peer: qp
+                    .addressee(&self.network)
+                    .filter(|_| connected)
+                    .map(|port| self.network.topology().port_name(port)),
                 peer_qpn: connected.then_some(qp.attrs.dest_qpn.0),
             });
         }
@@ -46,14 +49,14 @@ impl Emulator {
 
     /// Shows a node's port counters in its sysfs tree.
     pub(super) fn refresh_counters(&mut self, node: NodeId) -> std::io::Result<()> {
-        let topology = &self.network.topology;
+        let topology = self.network.topology();
         topology.ports_of(node).try_for_each(|(port, _)| {
             self.environment.show_counters(topology.node(node), port, self.board.traffic(self.network.port_index(port)))
         })
     }
 
     fn device_status(&self, id: DeviceId, qps: &mut FxHashMap<DeviceId, Vec<QpStatus>>) -> DeviceStatus {
-        let device = self.topology().device(id);
+        let device = self.network.topology().device(id);
         DeviceStatus {
             name: device.name.clone(),
             model: device.identity.model.clone(),
@@ -65,7 +68,7 @@ impl Emulator {
     }
 
     fn port_status(&self, id: PortId) -> PortStatus {
-        let port = self.topology().port(id);
+        let port = self.network.topology().port(id);
         let traffic = self.board.traffic(self.network.port_index(id));
         let addresses = port.netdev.iter().flat_map(|netdev| &netdev.addresses);
         PortStatus {

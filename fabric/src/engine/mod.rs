@@ -17,7 +17,7 @@ pub use small::Regions;
 pub use stall::{KeyFault, Stall};
 
 use crate::address::Psn;
-use crate::ids::Handle;
+use crate::ids::{CqId, SrqId};
 use crate::shm::{Board, CompletionRing, ContextId, CopyError, Entry, Hazard, Posted, Pushed, Span};
 use crate::verbs::{Access, Completion, Opcode, SendFlags, Transport, WcStatus, Work, device_clock};
 
@@ -28,9 +28,9 @@ const PATIENCE: u32 = 2000;
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub enum News {
     /// A completion queue has an event to raise.
-    Pushed(Handle, Pushed),
+    Pushed(CqId, Pushed),
     /// An SRQ fell below its limit.
-    SrqLimit(Handle),
+    SrqLimit(SrqId),
 }
 
 /// One thread's engine.

@@ -2,6 +2,7 @@
 
 use super::{Engine, Inbox, KeyFault, News, PATIENCE, Route, Sender, Stall, spin};
 use crate::address::Key;
+use crate::ids::QueueId;
 use crate::shm::{Claim, CopyError, Entry, Hazard, Next, SCATTER_MAX, Span};
 use crate::verbs::{
     Access, Completion, GRH_SIZE, Opcode, SendFlags, Transport, WcFlags, WcOpcode, WcStatus, Work, device_clock,
@@ -194,8 +195,10 @@ impl Engine {
         if self.is_kernel() {
             self.received = Some(Completion { wr_id: queue.wr_id(claim), ..completion });
         }
-        if queue.spec.shared && queue.reached_limit(claim) {
-            self.news.push(News::SrqLimit(inbox.spec.owner));
+        if let QueueId::Srq(srq) = inbox.spec.owner
+            && queue.reached_limit(claim)
+        {
+            self.news.push(News::SrqLimit(srq));
         }
         // Any earlier, and the polling receiver would take the line back before it is written.
         inbox.cq.prefetch();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::GrhSpec;
 use crate::address::{Lid, Mtu, Qpn};
-use crate::ids::Handle;
+use crate::ids::{PdId, QueueId};
 use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
     RqSpec, SendQueue, Tag, Target,
@@ -40,7 +40,7 @@ pub struct Sender {
     pub side: Arc<Side>,
     pub queue: SendQueue,
     pub tag: Tag,
-    pub pd: u32,
+    pub pd: PdId,
     pub reads: ReadRules,
 }
 
@@ -56,12 +56,12 @@ pub struct ReadRules {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct InboxSpec {
     /// The QP or SRQ that owns the queue.
-    pub owner: Handle,
+    pub owner: QueueId,
     pub queue: RqSpec,
     pub cq: CqSpec,
     pub tag: Tag,
     /// The PD of the receives' keys.
-    pub pd: u32,
+    pub pd: PdId,
 }
 
 /// A view of an [`InboxSpec`].
@@ -94,7 +94,7 @@ pub struct RouteSpec {
     pub stamp: u64,
     pub object: u32,
     pub qpn: Qpn,
-    pub pd: u32,
+    pub pd: PdId,
     pub access: Access,
     pub qkey: u32,
     /// The sender's own qkey, which stands in for one with its top bit set.

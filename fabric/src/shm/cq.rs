@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mapping::{Ref, Shared, Slice, prefetch_for_write};
 use super::{Arena, ContextId, Trigger};
-use crate::ids::Handle;
+use crate::ids::CqId;
 
 /// Names a work queue within its context. Its owner chooses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ pub enum Pushed {
 /// Where a completion queue is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CqSpec {
-    pub handle: Handle,
+    pub handle: CqId,
     pub offset: u64,
     /// A power of two.
     pub capacity: u32,
@@ -201,7 +201,7 @@ mod tests {
     use super::*;
 
     fn ring(capacity: u32) -> CompletionRing {
-        let spec = CqSpec { handle: Handle(1), offset: 0, capacity, timestamps: false };
+        let spec = CqSpec { handle: CqId(1), offset: 0, capacity, timestamps: false };
         CompletionRing::open(&Arena::create().unwrap(), spec).unwrap()
     }
 

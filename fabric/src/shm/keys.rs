@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::mapping::{Ref, Shared, pack, unpack};
 use super::{Allocator, Arena, ContextId, Header, Span};
 use crate::address::{Key, Qpn};
+use crate::ids::PdId;
 use crate::verbs::{Access, Sge};
 use crate::{VerbError, require};
 
@@ -44,7 +45,7 @@ pub enum KeyKind {
 pub struct KeyEntry {
     pub key: Key,
     pub kind: KeyKind,
-    pub pd: u32,
+    pub pd: PdId,
     pub access: Access,
     /// Where the range starts for the device.
     pub iova: u64,
@@ -68,7 +69,7 @@ impl KeyEntry {
     /// The process's addresses for `range`, if the key allows `needed` there to a QP of `pd`. `remote` is that QP's
     /// number if the key came over the wire.
     #[inline]
-    pub fn open(&self, range: Span, needed: Access, pd: u32, remote: Option<Qpn>) -> Result<Span, Denial> {
+    pub fn open(&self, range: Span, needed: Access, pd: PdId, remote: Option<Qpn>) -> Result<Span, Denial> {
         match (self.kind, remote) {
             (KeyKind::Region, _) | (KeyKind::Window, Some(_)) => {}
             (KeyKind::WindowOf(bound), Some(qpn)) if bound == qpn => {}
@@ -152,7 +153,7 @@ impl KeyTable<'_> {
         if stored != key.0 || changes & VALID == 0 || slot.identity.load(Relaxed) != identity {
             return Err(Denial::Unknown);
         }
-        Ok(KeyEntry { key, kind, pd, access: Access::from_bits_retain(access), iova, length, address })
+        Ok(KeyEntry { key, kind, pd: PdId(pd), access: Access::from_bits_retain(access), iova, length, address })
     }
 
     /// Makes room for slot `number`, which is the first unused one. Kernel only.
@@ -179,7 +180,7 @@ impl KeyTable<'_> {
         self.revoke(entry.key);
         let Some(slot) = self.slot(entry.key) else { return };
         fence(Release);
-        slot.domain_and_access.store(pack(entry.pd, entry.access.bits()), Relaxed);
+        slot.domain_and_access.store(pack(entry.pd.0, entry.access.bits()), Relaxed);
         let kind = match entry.kind {
             KeyKind::Region => pack(0, 0),
             KeyKind::Window => pack(1, 0),
@@ -217,7 +218,7 @@ impl LastRegion {
 
     /// Whether `sge` lies in a plain region of `pd` that allows `needed`. If so, that is remembered.
     #[inline(never)]
-    pub fn find(&mut self, keys: KeyTable<'_>, sge: Sge, needed: Access, pd: u32) -> bool {
+    pub fn find(&mut self, keys: KeyTable<'_>, sge: Sge, needed: Access, pd: PdId) -> bool {
         let key = Key(sge.lkey);
         let Some(slot) = keys.offset(key).and_then(|offset| keys.arena.one::<Slot>(offset)) else { return false };
         // Read first, so that a change during the search only makes the memory useless.

@@ -180,6 +180,12 @@ impl SendQueue {
         (first, if end.wrapping_sub(first) > self.spec.capacity { first } else { end })
     }
 
+    /// The requests that are posted and not executed.
+    pub fn pending_requests(&self) -> impl Iterator<Item = Posted<'_>> {
+        let (first, end) = self.pending();
+        (0..end.wrapping_sub(first)).map(move |step| self.read(first.wrapping_add(step)))
+    }
+
     /// The request at `position`. An opcode that was scribbled on reads as an invalidation of no key.
     #[inline(always)]
     pub fn read(&self, position: u32) -> Posted<'_> {

@@ -52,9 +52,18 @@ impl Trigger {
         self.0.fetch_update(SeqCst, SeqCst, fewer).is_ok()
     }
 
-    /// Moves everything to the queue that replaces this one. Kernel only.
+    /// Gives the owed events to the queue that replaces this one, and arms it alike. This one stays armed for the
+    /// producers that have yet to learn of the change. Supervisor only.
     pub fn hand_over(&self, successor: &Self) {
-        successor.0.store(self.0.swap(0, SeqCst), SeqCst);
+        successor.0.store(self.0.fetch_and(ARMING.into(), SeqCst), SeqCst);
+    }
+
+    /// Ends a hand-over, once every producer has left this queue. If one of them fired it, the successor now owes the
+    /// event, unless it has fired for the same arming. Supervisor only.
+    pub fn finish_hand_over(&self, successor: &Self) {
+        if self.collect() {
+            successor.fire(true, ContextId::KERNEL);
+        }
     }
 }
 
@@ -79,6 +88,18 @@ mod tests {
         assert_eq!([FIRST, SECOND, SECOND].map(|producer| trigger.fire(false, producer)), [true, true, false]);
         assert_eq!([trigger.collect(), trigger.collect()], [true, false]);
         assert!(!trigger.fire(false, FIRST));
+    }
+
+    #[test]
+    fn an_arming_that_is_handed_over_gives_one_event_whichever_queue_fires() {
+        for (on_old, on_new) in [(true, false), (false, true), (true, true)] {
+            let (old, new) = (Trigger::default(), Trigger::default());
+            old.arm(Arming::Any);
+            old.hand_over(&new);
+            assert_eq!([on_old && old.fire(false, FIRST), on_new && new.fire(false, SECOND)], [on_old, on_new]);
+            old.finish_hand_over(&new);
+            assert_eq!([new.collect(), new.collect()], [true, false]);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod explain;
 mod log;
 mod outlet;
+mod pipe;
 mod replies;
 mod report;
 mod server;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use fabric::emulator::{Emulator, Settings};
 use fabric::topology::{NodeId, Topology};
@@ -147,7 +149,7 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         explainer: settings.explain.then(|| Explainer::start(options.explain_all, stderr)).transpose()?,
     };
     let throttle = Throttle::new(environment.trace.as_ref().and_then(Trace::gauge));
-    let emulator = Emulator::new(topology, settings, Box::new(environment));
+    let emulator = Emulator::new(Instant::now(), topology, settings, Box::new(environment));
     Server::new(listener, emulator.map_err(|error| io::Error::other(error.cause))?, replies, trees, throttle)
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use fabric::control::wire::{self, Incoming};
 use fabric::control::{FileId, Request, SOCKET_NAME};
-use fabric::emulator::{Effect, Emulator, Peer};
+use fabric::emulator::{Delivery, Effect, Emulator, Peer};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -102,7 +102,7 @@ impl Server {
             for file in self.throttle.release() {
                 self.await_events(file, EpollFlags::EPOLLIN);
             }
-            self.emulator.tick();
+            self.emulator.tick(Instant::now());
             self.send_effects();
             self.trees.borrow_mut().repair_if_due(Instant::now());
             // One more round takes in what the last processes sent before they ended.
@@ -172,14 +172,14 @@ impl Server {
     }
 
     fn take_request(&mut self, file: FileId, incoming: Incoming) {
-        let Incoming { request, return_address, descriptors, .. } = incoming;
+        let Incoming { request, site, return_address, descriptors } = incoming;
         let ticket = self.replies.expect(file, &request, return_address);
         self.throttle.note(file, &request);
         tracing::trace!(file = file.0, ticket = ticket.0, ?request);
         if matches!(request, Request::Fault(_) | Request::PrepareNode(_)) {
             self.trees.borrow_mut().repair(Instant::now());
         }
-        self.emulator.serve(file, ticket, request, descriptors);
+        self.emulator.serve(Instant::now(), Delivery { file, ticket, request, site, descriptors });
         self.send_effects();
     }
 
@@ -225,6 +225,6 @@ impl Server {
         self.spare = self.spare.take().or_else(|| self.listener.try_clone().ok());
         self.replies.forget(file);
         self.throttle.forget(file);
-        self.emulator.disconnect(file);
+        self.emulator.disconnect(Instant::now(), file);
     }
 }

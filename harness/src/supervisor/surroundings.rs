@@ -1,17 +1,19 @@
-//! The kernel's effects on the machine: sysfs trees, the nodes' isolation, the trace and the explanations.
+//! The emulator's effects on the machine: sysfs trees, the nodes' isolation, the trace and the explanations.
 
 use std::cell::RefCell;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use fabric::control::Traffic;
-use fabric::emulator::{Environment, Record};
+use fabric::emulator::{Environment, Pipe, Record};
 use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
 use fabric::{VerbError, verb_error};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::explain::Explainer;
+use super::pipe::EventPipe;
 use super::trace::Trace;
 use super::trees::Trees;
 use super::{NodeChange, NodeObserver};
@@ -61,6 +63,11 @@ impl Environment for Surroundings {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         let error = verb_error!(EMFILE, "the fabric's supervisor has used its {limit} descriptors; raise `ulimit -n`");
         Err(VerbError { is_own_shortage: true, ..error })
+    }
+
+    fn open_pipe(&mut self) -> Result<(Box<dyn Pipe>, OwnedFd), VerbError> {
+        let (pipe, reader) = EventPipe::open().map_err(|error| VerbError::system("creating a pipe", error))?;
+        Ok((Box::new(pipe), reader))
     }
 
     fn record(&mut self, record: Record) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fabric::address::{AddressVector, Key, Lid, Mtu};
 use fabric::client::{Attachments, CompletionQueue, Context, QueuePair};
-use fabric::control::{self, Call, Connection, FileKind, Handle, Keyed, Kind, NewCq, NewQp, Reply};
+use fabric::control::{self, Call, Connection, FileKind, Keyed, Kind, NewCq, NewQp, PdId, Reply};
 use fabric::verbs::{Access, AttrMask as M, QpAttrs, QpCaps, QpState, SendFlags, Sge, Transport, Work};
 use fakeverbs_harness::supervisor::{Config, Options, Supervisor};
 
@@ -21,7 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// A node's open device.
 struct Host {
     context: Arc<Context>,
-    pd: Handle,
+    pd: PdId,
     lid: Lid,
     cq: Arc<CompletionQueue>,
 }
@@ -49,7 +49,7 @@ impl Host {
         let Ok(Reply::Handle(pd)) = context.call(Call::AllocPd) else { panic!("no PD") };
         let Ok(Reply::Device(device)) = context.call(Call::QueryPort(1)) else { panic!("no port") };
         let cq = CompletionQueue::create(&context, NewCq { entries: MAX_REQUESTS as u32, ..NewCq::default() }).unwrap();
-        Self { context, pd, lid: device.ports[0].lid, cq }
+        Self { context, pd: PdId(pd.0), lid: device.ports[0].lid, cq }
     }
 }
 
@@ -75,7 +75,7 @@ impl<'a> End<'a> {
         let (cq, (send_tag, receive_tag)) = (Some(host.cq.handle), Default::default());
         let new = NewQp {
             transport: Transport::Rc,
-            domain: host.pd,
+            domain: host.pd.into(),
             send_cq: cq,
             recv_cq: cq,
             srq: None,

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use fabric::address::{AddressVector, Gid, GlobalRoute, Lid};
-use fabric::control::{Call, Handle, Kind, Reply};
+use fabric::control::{Call, Kind, PdId, QpId, Reply};
 use fabric::expect_reply;
 use fabric::verbs::{PathId, Verb};
 
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
     // SAFETY: see the module.
     unsafe {
         call::create((*pd).context, Verb::CreateAh, |client, ah: &mut ibv_ah| {
-            let reply = client.call(Call::CreateAh { pd: Handle((*pd).handle), av: vector_from(&*attr) })?;
+            let reply = client.call(Call::CreateAh { pd: PdId((*pd).handle), av: vector_from(&*attr) })?;
             let made = expect_reply!(reply, Reply::Addressed)?;
             *ah = ibv_ah { context: (*pd).context, pd, handle: made.handle.0 };
             Ok(made.path)
@@ -68,10 +68,10 @@ pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
 
 /// # Safety
 /// See the module.
-unsafe fn change_membership(qp: *mut ibv_qp, gid: *const ibv_gid, request: impl FnOnce(Handle, Gid) -> Call) -> c_int {
+unsafe fn change_membership(qp: *mut ibv_qp, gid: *const ibv_gid, request: impl FnOnce(QpId, Gid) -> Call) -> c_int {
     // SAFETY: the caller's promise; programs pass GIDs from packed buffers.
     unsafe {
-        let request = request(Handle((*qp).handle), gid_from(&gid.read_unaligned()));
+        let request = request(QpId((*qp).handle), gid_from(&gid.read_unaligned()));
         let (verb, object) = request.subject();
         call::status((*qp).context, verb, object, |client| client.call(request).map(drop))
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use fabric::VerbError;
 use fabric::client::{CompletionQueue, Context, lock};
-use fabric::control::{Handle, Kind, NewCq};
+use fabric::control::{CqId, Kind, NewCq};
 use fabric::shm::Arming;
 use fabric::verbs::{Completion, Verb, WcStatus};
 
@@ -55,8 +55,8 @@ pub unsafe extern "C" fn create_cq(
 pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     // SAFETY: see the module.
     unsafe {
-        let (handle, queue) = (Handle((*cq).handle), &object::state(cq).queue);
-        call::status((*cq).context, Verb::ResizeCq, Some(handle), |_| {
+        let (handle, queue) = (CqId((*cq).handle), &object::state(cq).queue);
+        call::status((*cq).context, Verb::ResizeCq, Some(handle.into()), |_| {
             // Of two threads that resize one queue, the later must also be the later to write its size.
             static RESIZING: Mutex<()> = Mutex::new(());
             queue.resize(handle, cqe as u32)?;
@@ -85,7 +85,9 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
     // SAFETY: see the module.
     unsafe {
         let queue = &object::state(cq).queue;
-        call::quick((*cq).context, Verb::ReqNotifyCq, Some(queue.handle), |_| queue.arm(arming)).err().unwrap_or(0)
+        call::quick((*cq).context, Verb::ReqNotifyCq, Some(queue.handle.into()), |_| queue.arm(arming))
+            .err()
+            .unwrap_or(0)
     }
 }
 
@@ -114,8 +116,9 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, limit: c_int, out: *mut sys::i
     unsafe {
         let queue = &object::state(cq).queue;
         let store = |index: usize, completion: &Completion| out.add(index).write(work_completion(completion));
-        let polled =
-            call::quick((*cq).context, Verb::PollCq, Some(queue.handle), |_| queue.poll(limit.max(0) as usize, store));
+        let polled = call::quick((*cq).context, Verb::PollCq, Some(queue.handle.into()), |_| {
+            queue.poll(limit.max(0) as usize, store)
+        });
         polled.map_or_else(|errno| -errno, |count| count as c_int)
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use fabric::client::lock;
-use fabric::control::{Handle, NewCq};
+use fabric::control::{NewCq, PdId};
 use fabric::require;
 use fabric::verbs::{Completion, Verb, device_clock};
 
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn create_cq_ex(
                 entries: (*attr).cqe,
                 vector: (*attr).comp_vector,
                 timestamps: wc_flags & u64::from(TIMESTAMPS) != 0,
-                parent_domain: parent.transpose()?.map(|(pd, _)| Handle(pd.handle)),
+                parent_domain: parent.transpose()?.map(|(pd, _)| PdId(pd.handle)),
                 ..NewCq::default()
             };
             cq::make(client, cq, new, (*attr).channel)
@@ -116,7 +116,7 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
             cursor.current.set(*completion);
             ((*cq).wr_id, (*cq).status) = (completion.wr_id, completion.status as _);
         };
-        match call::quick((*cq).context, Verb::PollCq, Some(queue.handle), |_| queue.poll(1, store)) {
+        match call::quick((*cq).context, Verb::PollCq, Some(queue.handle.into()), |_| queue.poll(1, store)) {
             Ok(0) => libc::ENOENT,
             Ok(_) => 0,
             Err(errno) => errno,

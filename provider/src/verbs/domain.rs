@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
 use fabric::client::Context;
-use fabric::control::{Call, Handle, Kind, Reply};
+use fabric::control::{Call, Id, Kind, PdId, Reply, TdId, XrcdId};
 use fabric::verbs::Verb;
 use fabric::{VerbError, expect_reply, require};
 
@@ -13,19 +13,19 @@ use super::object::{self, public};
 use crate::sys::{self, ibv_context, ibv_pd, ibv_td, ibv_xrcd};
 
 // A PD's state is the PD that it stands for: itself, unless it is a parent domain.
-public!(ibv_pd, "PD", ibv_pd, Handle);
-public!(ibv_td, "thread domain", ibv_td, Handle);
-public!(ibv_xrcd, "XRC domain", ibv_xrcd, Handle);
+public!(ibv_pd, "PD", ibv_pd, PdId);
+public!(ibv_td, "thread domain", ibv_td, TdId);
+public!(ibv_xrcd, "XRC domain", ibv_xrcd, XrcdId);
 
-pub fn allocate(client: &Context, call: Call) -> Result<Handle, VerbError> {
-    expect_reply!(client.call(call)?, Reply::Handle)
+pub fn allocate<I: Id>(client: &Context, call: Call) -> Result<I, VerbError> {
+    expect_reply!(client.call(call)?, Reply::Handle).map(I::of)
 }
 
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: see the module.
     unsafe {
         call::create(context, Verb::AllocPd, |client, pd: &mut ibv_pd| {
-            allocate(client, Call::AllocPd).inspect(|handle| *pd = ibv_pd { context, handle: handle.0 })
+            allocate(client, Call::AllocPd).inspect(|handle: &PdId| *pd = ibv_pd { context, handle: handle.0 })
         })
     }
 }
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
             require!((*attr).comp_mask & !known == 0, EINVAL, "comp_mask {:#x} has unknown bits", (*attr).comp_mask);
             let (pd, domain) = object::required((*attr).pd)?;
             let td = object::optional((*attr).td).map(|(_, handle)| *handle);
-            let handle = allocate(client, Call::AllocParentDomain { pd: Handle(pd.handle), td })?;
+            let handle: PdId = allocate(client, Call::AllocParentDomain { pd: PdId(pd.handle), td })?;
             *parent = ibv_pd { context, handle: handle.0 };
             Ok(*domain)
         })

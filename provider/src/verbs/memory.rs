@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint, c_void};
 
 use fabric::address::Key;
-use fabric::control::{Call, Handle, Keyed, Kind, Range, Reply};
+use fabric::control::{Call, DmId, Handle, Keyed, Kind, PdId, Range, Reply};
 use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
@@ -35,7 +35,7 @@ fn check_pages(range: Range, access: Access) -> Result<(), VerbError> {
 unsafe fn register(
     pd: *mut ibv_pd,
     flags: c_uint,
-    place: impl FnOnce(Access) -> Result<(Range, Option<Handle>), VerbError>,
+    place: impl FnOnce(Access) -> Result<(Range, Option<DmId>), VerbError>,
 ) -> *mut ibv_mr {
     let access = Access::from_caller(flags);
     let mut on_device = false;
@@ -44,7 +44,7 @@ unsafe fn register(
         let mr = call::create((*pd).context, Verb::RegMr, |client, mr: &mut ibv_mr| {
             let (range, dm) = place(access)?;
             on_device = dm.is_some();
-            let made = client.register(Handle((*pd).handle), range, access, dm)?;
+            let made = client.register(PdId((*pd).handle), range, access, dm)?;
             let (addr, length) = (if on_device { 0 } else { range.address } as *mut c_void, range.length as usize);
             *mr = ibv_mr {
                 context: (*pd).context,
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn rereg_mr(
             check_pages(new_range.unwrap_or(range((*mr).addr, (*mr).length)), access)?;
             client.reregister(
                 Keyed { handle, key: Key((*mr).lkey) },
-                pd.map(|(pd, _)| Handle(pd.handle)),
+                pd.map(|(pd, _)| PdId(pd.handle)),
                 new_range,
                 new_access,
             )?;
@@ -133,7 +133,7 @@ pub unsafe extern "C" fn advise_mr(
     // SAFETY: see the module.
     unsafe {
         call::status((*pd).context, Verb::AdviseMr, None, |client| {
-            client.announce(Verb::AdviseMr, Handle((*pd).handle))?;
+            client.announce(Verb::AdviseMr, PdId((*pd).handle))?;
             require!(
                 advice <= sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
                 EOPNOTSUPP,
@@ -159,7 +159,7 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: sys::ibv_mw_type) -> *m
     // SAFETY: see the module.
     unsafe {
         call::create((*pd).context, Verb::AllocMw, |client, mw: &mut ibv_mw| {
-            let made = expect_reply!(client.call(Call::AllocMw { pd: Handle((*pd).handle), kind })?, Reply::Keyed)?;
+            let made = expect_reply!(client.call(Call::AllocMw { pd: PdId((*pd).handle), kind })?, Reply::Keyed)?;
             *mw = ibv_mw { context: (*pd).context, pd, rkey: made.key.0, handle: made.handle.0, type_: kind };
             Ok(())
         })
@@ -183,7 +183,7 @@ pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv
                 EINVAL,
                 "{length} bytes exceed the device's max_dm_size, {most}"
             );
-            let handle = domain::allocate(client, Call::AllocDm { length: length as u64 })?.0;
+            let handle = domain::allocate::<DmId>(client, Call::AllocDm { length: length as u64 })?.0;
             *dm = ibv_dm {
                 context,
                 memcpy_to_dm: Some(copy_to_dm),
@@ -255,7 +255,7 @@ pub unsafe extern "C" fn reg_dm_mr(
     unsafe {
         register(pd, access, |_| {
             let address = locate(dm, offset, length, libc::EINVAL)? as u64;
-            Ok((Range { address, length: length as u64, iova: 0 }, Some(Handle((*dm).handle))))
+            Ok((Range { address, length: length as u64, iova: 0 }, Some(DmId((*dm).handle))))
         })
     }
 }

@@ -153,7 +153,7 @@ pub unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad
     // SAFETY: see the module.
     unsafe {
         let pair = &object::state(qp).pair;
-        let result = call::quick((*qp).context, Verb::PostSend, Some(pair.handle), |_| {
+        let result = call::quick((*qp).context, Verb::PostSend, Some(pair.handle.into()), |_| {
             let (mut batch, mut pushed) = (pair.post_send()?, Ok(()));
             while !wr.is_null() && pushed.is_ok() {
                 pushed = push(&mut batch, &*qp, wr).map(|()| wr = (*wr).next);
@@ -180,7 +180,7 @@ pub unsafe extern "C" fn bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, bind: *mut sy
     // SAFETY: see the module.
     unsafe {
         let pair = &object::state(qp).pair;
-        call::status((*qp).context, Verb::PostSend, Some(pair.handle), |_| {
+        call::status((*qp).context, Verb::PostSend, Some(pair.handle.into()), |_| {
             let rkey = (*mw).rkey & !0xff | (*mw).rkey.wrapping_add(1) & 0xff;
             let mut work = Work::new((*bind).wr_id, Opcode::BindMw, send_flags((*bind).send_flags)?);
             describe_bind(&mut work, mw, sys::IBV_MW_TYPE_1, rkey, &(*bind).bind_info)?;
@@ -211,7 +211,7 @@ pub unsafe extern "C" fn post_recv(qp: *mut ibv_qp, mut wr: *mut ibv_recv_wr, ba
     // SAFETY: see the module.
     unsafe {
         let pair = &object::state(qp).pair;
-        let result = call::quick((*qp).context, Verb::PostRecv, Some(pair.handle), |_| {
+        let result = call::quick((*qp).context, Verb::PostRecv, Some(pair.handle.into()), |_| {
             push_receives(pair.post_recv()?, &mut wr)
         });
         conclude(result, wr, bad)
@@ -226,7 +226,7 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: see the module.
     unsafe {
         let queue = &object::state(srq).queue;
-        let result = call::quick((*srq).context, Verb::PostSrqRecv, Some(queue.handle), |_| {
+        let result = call::quick((*srq).context, Verb::PostSrqRecv, Some(queue.handle.into()), |_| {
             push_receives(queue.post()?, &mut wr)
         });
         conclude(result, wr, bad)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fabric::address::{Psn, Qpn};
 use fabric::client::{Attachments, Context, QueuePair};
-use fabric::control::{Call, Handle, Kind, NewQp, Reply};
+use fabric::control::{Call, CqId, Handle, Kind, NewQp, QpId, Reply, SrqId};
 use fabric::verbs::{Access, AttrMask, QpAttrs, QpCaps, Transport, Verb};
 use fabric::{VerbError, expect_reply, require, verb_error};
 
@@ -90,7 +90,7 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
             require!(has(sys::IBV_QP_INIT_ATTR_XRCD), EINVAL, "an XRC_RECV QP needs an XRC domain");
             // librdmacm takes its own PD back from here.
             qp.pd = if has(sys::IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() };
-            *object::required((*attr).xrcd)?.1
+            Handle::from(*object::required((*attr).xrcd)?.1)
         } else {
             require!(has(sys::IBV_QP_INIT_ATTR_PD), EINVAL, "comp_mask lacks IBV_QP_INIT_ATTR_PD");
             let (pd, domain) = object::required((*attr).pd)?;
@@ -110,9 +110,9 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
         let new = NewQp {
             transport,
             domain,
-            send_cq: qp.send_cq.as_ref().map(|cq| Handle(cq.handle)),
-            recv_cq: qp.recv_cq.as_ref().map(|cq| Handle(cq.handle)),
-            srq: qp.srq.as_ref().map(|srq| Handle(srq.handle)),
+            send_cq: qp.send_cq.as_ref().map(|cq| CqId(cq.handle)),
+            recv_cq: qp.recv_cq.as_ref().map(|cq| CqId(cq.handle)),
+            srq: qp.srq.as_ref().map(|srq| SrqId(srq.handle)),
             caps: QpCaps { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data },
             signal_all: (*attr).sq_sig_all != 0,
             cookie: object::cookie(qp),
@@ -200,8 +200,8 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     let mask = AttrMask::from_bits_retain(mask as u32);
     // SAFETY: see the module.
     unsafe {
-        let (handle, pair) = (Handle((*qp).handle), &object::state(qp).pair);
-        call::status((*qp).context, Verb::ModifyQp, Some(handle), |_| {
+        let (handle, pair) = (QpId((*qp).handle), &object::state(qp).pair);
+        call::status((*qp).context, Verb::ModifyQp, Some(handle.into()), |_| {
             pair.modify(handle, attrs_from(&*attr, mask), mask)
         })
     }
@@ -240,8 +240,8 @@ pub unsafe extern "C" fn query_qp(
 ) -> c_int {
     // SAFETY: see the module. Programs from before `rate_limit` have no room for it.
     unsafe {
-        let (handle, state) = (Handle((*qp).handle), object::state(qp));
-        call::status((*qp).context, Verb::QueryQp, Some(handle), |client| {
+        let (handle, state) = (QpId((*qp).handle), object::state(qp));
+        call::status((*qp).context, Verb::QueryQp, Some(handle.into()), |client| {
             require!(mask as c_uint & sys::IBV_QP_RATE_LIMIT == 0, EOPNOTSUPP, "there is no packet pacing");
             let cap = caps_to(state.pair.caps);
             let ours = attrs_to(&expect_reply!(client.call(Call::QueryQp(handle))?, Reply::QpAttrs)?, cap);

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
 use fabric::client::SharedReceiveQueue;
-use fabric::control::{Call, Handle, Kind, NewSrq, Reply};
+use fabric::control::{Call, CqId, Kind, NewSrq, PdId, Reply, SrqId};
 use fabric::verbs::Verb;
 use fabric::{expect_reply, require};
 
@@ -56,17 +56,11 @@ pub unsafe extern "C" fn create_srq_ex(
                 );
                 let (cq, state) = object::required((*attr).cq)?;
                 (xrc, queue) =
-                    (Some((*object::required((*attr).xrcd)?.1, Handle(cq.handle))), Some(Arc::clone(&state.queue)));
+                    (Some((*object::required((*attr).xrcd)?.1, CqId(cq.handle))), Some(Arc::clone(&state.queue)));
             }
             let ibv_srq_attr { max_wr, max_sge, .. } = (*attr).attr;
-            let new = NewSrq {
-                pd: Handle(pd.handle),
-                max_wr,
-                max_sge,
-                xrc,
-                cookie: object::cookie(srq),
-                ..NewSrq::default()
-            };
+            let new =
+                NewSrq { pd: PdId(pd.handle), max_wr, max_sge, xrc, cookie: object::cookie(srq), ..NewSrq::default() };
             let queue = SharedReceiveQueue::create(client, new, queue)?;
             ((*attr).attr.max_wr, (*attr).attr.max_sge) = (queue.max_wr, queue.max_sge);
             (srq.context, srq.srq_context, srq.pd, srq.handle) =
@@ -80,10 +74,10 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, 
     let has = |bit: c_uint| mask as c_uint & bit != 0;
     // SAFETY: see the module.
     unsafe {
-        let handle = Handle((*srq).handle);
+        let handle = SrqId((*srq).handle);
         let (limit, max_wr) =
             (has(sys::IBV_SRQ_LIMIT).then(|| (*attr).srq_limit), has(sys::IBV_SRQ_MAX_WR).then(|| (*attr).max_wr));
-        call::status((*srq).context, Verb::ModifySrq, Some(handle), |client| {
+        call::status((*srq).context, Verb::ModifySrq, Some(handle.into()), |client| {
             client.call(Call::ModifySrq { srq: handle, limit, max_wr }).map(drop)
         })
     }
@@ -92,8 +86,8 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, 
 pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     // SAFETY: see the module.
     unsafe {
-        let (handle, queue) = (Handle((*srq).handle), &object::state(srq).queue);
-        call::status((*srq).context, Verb::QuerySrq, Some(handle), |client| {
+        let (handle, queue) = (SrqId((*srq).handle), &object::state(srq).queue);
+        call::status((*srq).context, Verb::QuerySrq, Some(handle.into()), |client| {
             let srq_limit = expect_reply!(client.call(Call::QuerySrq(handle))?, Reply::SrqLimit)?;
             attr.write(ibv_srq_attr { max_wr: queue.max_wr, max_sge: queue.max_sge, srq_limit });
             Ok(())
@@ -105,7 +99,7 @@ pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_i
     // SAFETY: see the module.
     unsafe {
         let Srq { queue, xrc } = object::state(srq);
-        call::status((*srq).context, Verb::QuerySrq, Some(queue.handle), |_| {
+        call::status((*srq).context, Verb::QuerySrq, Some(queue.handle.into()), |_| {
             require!(*xrc, EOPNOTSUPP, "only an XRC SRQ has a number");
             number.write(queue.number);
             Ok(())

@@ -199,7 +199,7 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
         step(qp, Session::push);
         let handle = object::state(qp.cast::<ibv_qp>()).pair.handle;
         let commit = |batch: Option<Result<SendBatch<'_>, VerbError>>| {
-            call::quick((*qp).qp_base.context, Verb::PostSend, Some(handle), |_| {
+            call::quick((*qp).qp_base.context, Verb::PostSend, Some(handle.into()), |_| {
                 batch.ok_or_else(|| verb_error!(EINVAL, "ibv_wr_complete came without ibv_wr_start"))??.commit()
             })
         };

@@ -26,7 +26,7 @@ fn bind_needs_a_local_address_on_an_rdma_device() {
     world.refused(id, binding(at("198.51.100.1:987")), EACCES, "only root");
     world.act(id, binding(at("198.51.100.1:0")));
     let route = world.route(id);
-    assert_eq!(route.device.unwrap().node_guid, world.kernel.topology.node(NODE1).devices[0].node_guid);
+    assert_eq!(route.device.unwrap().node_guid, world.kernel.network.topology().node(NODE1).devices[0].node_guid);
     assert!(route.source.unwrap().port() >= 32768);
     world.refused(id, binding(at("198.51.100.1:0")), EINVAL, "is bound");
 }
@@ -111,7 +111,7 @@ fn the_longest_prefix_chooses_the_device_and_the_source() {
 #[test]
 fn a_link_local_address_is_reached_through_its_scope() {
     let mut world = World::new("roce-pair");
-    let netdev = world.kernel.topology.port(first_port(NODE1)).netdev.clone().unwrap();
+    let netdev = world.kernel.network.topology().port(first_port(NODE1)).netdev.clone().unwrap();
     let address = format!("[{}%{}]:7471", netdev.addresses.last().unwrap().address, netdev.ifindex);
     let (listener, client) = (world.listener(&address), world.client(&address));
     world.connect(client);
@@ -182,7 +182,7 @@ fn a_bound_id_does_not_reach_another_network() {
 #[test]
 fn ipoib_needs_a_common_partition() {
     let mut world = World::new("ib-pair");
-    world.change(|kernel| kernel.topology.port_mut(first_port(NODE1)).pkeys = vec![Pkey(0x8001)]);
+    world.alter(NODE1, |topology| topology.port_mut(first_port(NODE1)).pkeys = vec![Pkey(0x8001)]);
     let id = world.socket(NODE2, PortSpace::Tcp);
     world.act(id, resolving(None, at(SERVER)));
     world.wait(Duration::from_secs(2));
@@ -192,10 +192,10 @@ fn ipoib_needs_a_common_partition() {
 #[test]
 fn an_infiniband_path_has_both_lids_and_the_smaller_mtu() {
     let mut world = World::new("ib-pair");
-    world.change(|kernel| kernel.topology.port_mut(first_port(NODE1)).active_mtu = Mtu::B1024);
+    world.alter(NODE1, |topology| topology.port_mut(first_port(NODE1)).active_mtu = Mtu::B1024);
     let client = world.client(SERVER);
     let path = world.route(client).path.unwrap();
-    let lids = [NODE2, NODE1].map(|node| world.kernel.topology.port(first_port(node)).lid);
+    let lids = [NODE2, NODE1].map(|node| world.kernel.network.topology().port(first_port(node)).lid);
     assert_eq!(([path.slid, path.dlid], path.mtu), (lids, Mtu::B1024));
 }
 
@@ -217,7 +217,7 @@ fn a_callers_own_path_replaces_route_resolution() {
 #[test]
 fn gids_connect_where_there_is_no_ip_address() {
     let mut world = World::new("back-to-back");
-    let gid = world.kernel.topology.port(first_port(NODE1)).gid(0).unwrap().gid;
+    let gid = world.kernel.network.topology().port(first_port(NODE1)).gid(0).unwrap().gid;
     let service = Endpoint::ib(gid, Pkey(0xffff), PortSpace::Ib.service(7471));
     let [listener, client, lost] = [NODE1, NODE2, NODE2].map(|node| world.socket(node, PortSpace::Ib));
     world.listen_on(listener, service, 0);

@@ -36,7 +36,7 @@ fn each_side_gets_attributes_that_match_the_other() {
         assert_eq!((client_rts.max_rd_atomic, client_rtr.max_dest_rd_atomic), (Some(3), Some(0)));
         assert_eq!(client_init.access, Some(RemoteAccess { write: true, read: false, atomic: false }));
         let address = client_rtr.address.unwrap();
-        assert_eq!(address.dlid, world.kernel.topology.port(first_port(NODE1)).lid);
+        assert_eq!(address.dlid, world.kernel.network.topology().port(first_port(NODE1)).lid);
         let grh = address.grh.map(|grh| (grh.sgid_index, grh.dgid.to_ip()));
         assert_eq!(grh, (fixture == "roce-pair").then(|| (3, ip(Some(at(SERVER))))));
 

@@ -44,7 +44,7 @@ fn a_service_answers_with_its_queue_pair_and_only_the_client_hears() {
         panic!()
     };
     assert_eq!((qpn, qkey, private_data.len()), (Qpn(80), 0x0123_4567, 136));
-    assert_eq!(address.dlid, world.kernel.topology.port(first_port(NODE1)).lid);
+    assert_eq!(address.dlid, world.kernel.network.topology().port(first_port(NODE1)).lid);
     world.expect_nothing(server);
     assert_eq!(world.manager.next_deadline(), None);
 }
@@ -79,7 +79,7 @@ fn leaving_counts_the_memberships_fetched_events() {
     let mut world = World::new("ib-pair");
     let id = bound(&mut world, NODE1);
     let (membership, _) = join(&mut world, id, "239.1.1.1:0");
-    world.change(|kernel| kernel.topology.port_mut(first_port(NODE1)).state = PortState::Down);
+    world.alter(NODE1, |topology| topology.port_mut(first_port(NODE1)).state = PortState::Down);
     assert!(world.is_readable(id.file), "MULTICAST_ERROR waits");
     let left = world.command(id.file, Command::Leave { membership });
     assert!(matches!(left, Ok(Response::Released { events_reported: 1, .. })), "{left:?}");

@@ -6,7 +6,7 @@ use super::*;
 use crate::cm::timers::SILENCE;
 
 fn set_present(world: &mut World, node: NodeId, present: bool) {
-    world.change(|kernel| kernel.topology.device_mut(first_port(node).device).present = present);
+    world.alter(node, |topology| topology.device_mut(first_port(node).device).present = present);
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_partition_times_out_a_request_whether_or_not_it_arrived() {
         world.connect(after);
         world.wait(SILENCE);
         for client in [before, after] {
-            world.expect_failure(client, EventKind::Unreachable, -ETIMEDOUT, "partitioned");
+            world.expect_failure(client, EventKind::Unreachable, -ETIMEDOUT, "partition");
         }
     }
 }
@@ -61,7 +61,7 @@ fn a_crashed_peer_says_nothing_and_disconnecting_from_it_times_out() {
     world.expect_nothing(client);
     world.act(client, Action::Disconnect);
     world.wait(SILENCE);
-    world.expect_failure(client, EventKind::Disconnected, -ETIMEDOUT, "partitioned");
+    world.expect_failure(client, EventKind::Disconnected, -ETIMEDOUT, "partition");
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn device_removal_ends_bound_ids_and_spares_a_wildcard_listener() {
 fn a_lost_gid_is_one_address_change() {
     let mut world = World::new("roce-pair");
     let (client, server) = world.connected();
-    world.change(|kernel| kernel.topology.port_mut(first_port(NODE2)).gids[3] = None);
+    world.alter(NODE2, |topology| topology.port_mut(first_port(NODE2)).gids[3] = None);
     world.partition(false);
     world.expect_failure(client, EventKind::AddrChange, 0, "no longer has the GID ::ffff:198.51.100.2");
     world.expect_nothing(client);

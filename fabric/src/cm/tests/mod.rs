@@ -12,6 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::network::{Network, Partition};
 use crate::topology::{PortId, PortState, Topology};
 use crate::topology_file;
 
@@ -22,9 +23,8 @@ const NODE2: NodeId = NodeId(1);
 const PAIRS: [&str; 3] = ["ib-pair", "roce-pair", "iwarp-pair"];
 
 struct Kernel {
-    topology: Topology,
+    network: Network,
     now: Instant,
-    partitioned: bool,
     /// The unread bytes in each file.
     bytes: BTreeMap<FileId, u32>,
     /// The iWARP queue pairs that are connected.
@@ -34,22 +34,12 @@ struct Kernel {
 }
 
 impl Host for Kernel {
-    fn topology(&self) -> &Topology {
-        &self.topology
+    fn network(&self) -> &Network {
+        &self.network
     }
 
     fn now(&self) -> Instant {
         self.now
-    }
-
-    fn reachable(&self, from: PortId, to: PortId) -> Result<(), String> {
-        let up =
-            |id: PortId| self.topology.device(id.device).present && self.topology.port(id).state == PortState::Active;
-        match () {
-            () if !up(from) || !up(to) => Err("a port is down".into()),
-            () if self.partitioned && from.device.node != to.device.node => Err("partitioned".into()),
-            () => Ok(()),
-        }
     }
 
     fn wake(&mut self, file: FileId) {
@@ -133,9 +123,8 @@ impl World {
             topology_file::load(topology)
         };
         let kernel = Kernel {
-            topology: topology.unwrap(),
+            network: Network::new(topology.unwrap()),
             now: Instant::now(),
-            partitioned: false,
             bytes: BTreeMap::new(),
             streams: BTreeSet::new(),
             fault: None,
@@ -247,8 +236,13 @@ impl World {
         self.manager.topology_changed(&mut self.kernel);
     }
 
+    fn alter(&mut self, node: NodeId, change: impl FnOnce(&mut Topology)) {
+        self.change(|kernel| _ = kernel.network.change(node, change));
+    }
+
     fn partition(&mut self, partitioned: bool) {
-        self.change(|kernel| kernel.partitioned = partitioned);
+        let sides = Partition([NODE1, NODE2].map(|node| [node].into_iter().collect()));
+        self.change(|kernel| _ = kernel.network.set_parted(&sides, partitioned));
     }
 
     #[track_caller]

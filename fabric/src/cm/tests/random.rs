@@ -51,7 +51,7 @@ fn step(world: &mut World, rng: &mut Rng, files: &mut [FileId; 4]) {
         20 => _ = world.command(file, Command::Leave { membership: rng.u32(..3) }),
         21 => world.wait(Duration::from_secs(pick(rng, &[1, 3, 70]))),
         22 => world.partition(rng.u8(..3) == 0),
-        23 => world.change(|kernel| kernel.topology.device_mut(first_port(node).device).present = rng.u8(..8) != 0),
+        23 => world.alter(node, |topology| topology.device_mut(first_port(node).device).present = rng.u8(..8) != 0),
         24 => world.manager.iwarp_closed(first_port(node), Qpn(rng.u32(..40)), &mut world.kernel),
         25 if rng.bool() => {
             world.close(file);

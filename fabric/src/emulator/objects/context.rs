@@ -6,35 +6,52 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Emulator;
-use super::datagram::Paths;
-use super::dispatch::Descriptors;
-use super::events::EventFile;
+use super::Objects;
+use super::event_file::EventFile;
+use super::paths::Paths;
 use super::regions::KeyPool;
-use crate::control::{FileId, FileKind, Handle, Opened};
+use super::users::{Settling, Users};
+use crate::emulator::environment::{Descriptors, Pipe};
+use crate::emulator::grace::{User, Wait};
 use crate::engine::{InboxSpec, ReadRules, Side};
+use crate::ids::{Handle, QpId};
+use crate::network::Network;
 use crate::shm::{Allocator, Arena, Block, ContextId, Header, Memory, MemorySpec};
-use crate::topology::{Device, DeviceId, Link, Port, PortId};
-use crate::verbs::Access;
+use crate::topology::{DeviceId, Limits, Link};
+use crate::verbs::{Access, AsyncEvent};
 use crate::{VerbError, require, verb_error};
+
+/// What a process brings to open a device.
+pub struct Opening {
+    pub device: DeviceId,
+    pub pid: u32,
+    pub memory: (OwnedFd, MemorySpec),
+    /// For its asynchronous events.
+    pub events: Box<dyn Pipe>,
+}
 
 pub struct Context {
     pub device: DeviceId,
+    pub(super) device_index: u32,
+    pub limits: Limits,
+    pub iwarp: bool,
+    pub(super) memlock: Option<u64>,
     pub pid: u32,
     pub side: Arc<Side>,
-    pub allocator: Allocator,
+    pub(super) allocator: Allocator,
     /// The blocks of destroyed queues, until their owner stops reading them.
     retired: FxHashMap<u64, Block>,
     /// The inboxes of destroyed QPs that senders have yet to leave, by QPN.
-    pub departing: FxHashMap<u32, InboxSpec>,
-    pub objects: BTreeSet<Handle>,
-    pub keys: KeyPool,
-    pub paths: Paths,
-    pub events: EventFile,
+    pub(super) departing: FxHashMap<u32, InboxSpec>,
+    pub(super) objects: BTreeSet<Handle>,
+    pub(super) regions: usize,
+    pub(super) keys: KeyPool,
+    pub(super) paths: Paths,
+    pub(super) events: EventFile,
     /// Completion channels, by inode.
-    pub channels: FxHashMap<u64, EventFile>,
+    pub(super) channels: FxHashMap<u64, EventFile>,
     /// The contexts that were given a route to this one, and those that it was given one to.
-    pub visitors: FxHashSet<ContextId>,
+    pub(super) visitors: FxHashSet<ContextId>,
     visited: FxHashSet<ContextId>,
 }
 
@@ -47,18 +64,26 @@ impl Context {
         self.retired.insert(block.offset, block);
     }
 
-    pub fn release(&mut self, offset: u64) {
-        if let Some(block) = self.retired.remove(&offset) {
-            self.allocator.free(&self.side.arena, block);
-        }
+    pub fn read_rules(&self) -> ReadRules {
+        let remote = if self.iwarp { Access::REMOTE_WRITE } else { Access::empty() };
+        ReadRules { sink_access: Access::LOCAL_WRITE | remote, max_sge: self.limits.max_sge_rd }
+    }
+
+    pub fn has_regions(&self) -> bool {
+        self.regions != 0
+    }
+
+    /// Its objects, oldest first.
+    pub fn objects(&self) -> impl Iterator<Item = Handle> {
+        self.objects.iter().copied()
     }
 
     pub fn memory(&self) -> &Memory {
-        self.side.memory.as_ref().expect("the kernel sees every context from outside")
+        self.side.memory.as_ref().expect("the supervisor sees every context from outside")
     }
 }
 
-/// Reading anything but a process's memory might block the kernel.
+/// Reading anything but a process's memory might block the supervisor.
 fn check_memory(file: OwnedFd, spec: MemorySpec) -> Result<Memory, VerbError> {
     let on_proc =
         nix::sys::statfs::fstatfs(&file).is_ok_and(|fs| fs.filesystem_type() == nix::sys::statfs::PROC_SUPER_MAGIC);
@@ -75,86 +100,70 @@ pub fn unmappable() -> VerbError {
     verb_error!(ENOMEM, "the supervisor has no address space left for the queues")
 }
 
-impl Emulator {
+impl Objects {
     pub(super) fn context_mut(&mut self, id: ContextId) -> &mut Context {
         self.contexts.get_mut(&id).expect("objects end before their context")
     }
 
-    pub(super) fn device(&self, context: ContextId) -> &Device {
-        self.topology().device(self.contexts[&context].device)
+    pub fn context(&self, id: ContextId) -> &Context {
+        &self.contexts[&id]
     }
 
-    pub(super) fn device_of(&self, file: FileId) -> Option<DeviceId> {
-        match self.files.get(&file)?.opened? {
-            (FileKind::Uverbs(index), Some(node)) => Some(DeviceId { node, index }),
-            _ => None,
-        }
+    /// Whether any device has been opened yet.
+    pub fn has_been_used(&self) -> bool {
+        self.last_context != ContextId::KERNEL.0
     }
 
-    pub(super) fn is_iwarp(&self, device: DeviceId) -> bool {
-        self.topology().device(device).ports.iter().any(|port| port.link == Link::Iwarp)
+    pub(super) fn limits(&self, context: ContextId) -> &Limits {
+        &self.contexts[&context].limits
     }
 
-    pub(super) fn read_rules(&self, device: DeviceId) -> ReadRules {
-        let remote = if self.is_iwarp(device) { Access::REMOTE_WRITE } else { Access::empty() };
-        ReadRules {
-            sink_access: Access::LOCAL_WRITE | remote,
-            max_sge: self.topology().device(device).limits.max_sge_rd,
-        }
-    }
-
-    pub(super) fn port_of(&self, device: DeviceId, number: u8) -> Result<(PortId, &Port), VerbError> {
-        let ports = self.topology().device(device);
-        let port = ports.port(number);
-        let port = port.ok_or_else(|| {
-            verb_error!(EINVAL, "there is no port {number}: the ports are 1 to {}", ports.ports.len())
-        })?;
-        Ok((PortId { device, number }, port))
-    }
-
-    pub(super) fn open_device(
-        &mut self,
-        file: FileId,
-        device: DeviceId,
-        memory: MemorySpec,
-        descriptors: &mut Descriptors,
-    ) -> Result<Opened, VerbError> {
-        require!(self.files[&file].context.is_none(), EINVAL, "the device is open already");
-        let memory = check_memory(descriptors.take()?, memory)?;
+    pub fn open_device(&mut self, network: &Network, opening: Opening) -> Result<ContextId, VerbError> {
+        let Opening { device, pid, memory: (file, spec), events } = opening;
+        let memory = check_memory(file, spec)?;
         let (arena, mut allocator) = (Arena::create()?, Allocator::default());
         allocator.allocate(&arena, size_of::<Header>() as u64)?;
-        let (events, reader) = EventFile::new()?;
-        descriptors.share(arena.file())?;
-        descriptors.share(&self.board_file)?;
-        descriptors.outgoing.push(reader);
+        let model = network.topology().device(device);
 
         self.last_context += 1;
         let id = ContextId(self.last_context);
         let context = Context {
             device,
-            pid: self.files[&file].peer.pid,
+            device_index: network.device_index(device),
+            limits: model.limits.clone(),
+            iwarp: model.ports.iter().any(|port| port.link == Link::Iwarp),
+            memlock: network.topology().node(device.node).memlock,
+            pid,
             side: Arc::new(Side::new(id, arena, Some(memory)).ok_or_else(unmappable)?),
             allocator,
             retired: FxHashMap::default(),
             departing: FxHashMap::default(),
             objects: BTreeSet::new(),
+            regions: 0,
             keys: KeyPool::default(),
             paths: Paths::default(),
-            events,
+            events: EventFile::new(events, AsyncEvent::CqErr.record(0).len()),
             channels: FxHashMap::default(),
             visitors: FxHashSet::default(),
             visited: FxHashSet::default(),
         };
         self.contexts.insert(id, context);
-        self.files.entry(file).and_modify(|file| file.context = Some(id));
-        Ok(Opened {
-            context: id,
-            board: self.network.board_spec(),
-            iwarp: self.is_iwarp(device),
-            reads: self.read_rules(device),
-            atomics: self.topology().device(device).limits.atomics,
-            reports: self.settings.explain || self.settings.trace,
-        })
+        Ok(id)
+    }
+
+    /// Whether a context may report what a transfer did to an object: it owns it, or has a route to its owner.
+    pub fn may_report(&self, reporter: ContextId, object: impl Into<Handle>) -> bool {
+        let is_ended = !self.contexts.contains_key(&reporter);
+        self.owner(object)
+            .is_some_and(|owner| owner == reporter || is_ended || self.contexts[&owner].visitors.contains(&reporter))
+    }
+
+    /// The owner no longer reads the destroyed queue at this offset.
+    pub fn release(&mut self, id: ContextId, offset: u64) {
+        let context = self.context_mut(id);
+        if let Some(block) = context.retired.remove(&offset) {
+            context.allocator.free(&context.side.arena, block);
+        }
     }
 
     /// Lets a context attach to, and ring for, one that it has a route to.
@@ -163,7 +172,7 @@ impl Emulator {
         self.context_mut(visitor).visited.insert(peer);
     }
 
-    pub(super) fn attach(
+    pub fn attach(
         &mut self,
         visitor: ContextId,
         peer: ContextId,
@@ -175,13 +184,9 @@ impl Emulator {
         descriptors.share(host.memory().file())
     }
 
-    fn has_regions(&self, id: ContextId) -> bool {
-        self.contexts[&id].objects.iter().any(|handle| self.regions.contains_key(handle))
-    }
-
-    pub(super) fn adopt(&mut self, id: ContextId, spec: MemorySpec, file: OwnedFd) -> Result<(), VerbError> {
+    pub fn adopt(&mut self, id: ContextId, spec: MemorySpec, file: OwnedFd) -> Result<(), VerbError> {
         require!(
-            !self.has_regions(id),
+            !self.contexts[&id].has_regions(),
             EINVAL,
             "the context has regions of the process that forked this one; open the device anew"
         );
@@ -189,7 +194,7 @@ impl Emulator {
         let side = Arc::new(Side::new(id, arena, Some(check_memory(file, spec)?)).ok_or_else(unmappable)?);
         self.context_mut(id).side = Arc::clone(&side);
         for handle in self.contexts[&id].objects.clone() {
-            if let Some(queues) = self.qps.get_mut(&handle).and_then(|qp| qp.queues.as_mut()) {
+            if let Some(queues) = self.qps.get_mut(&QpId(handle.0)).and_then(|qp| qp.queues.as_mut()) {
                 queues.sender.side = Arc::clone(&side);
             }
         }
@@ -197,31 +202,23 @@ impl Emulator {
         Ok(())
     }
 
-    /// Without regions there is nothing to protect, and a forked child may go on using the context.
-    pub(super) fn close_device(&mut self, file: FileId, memory: MemorySpec) -> Result<(), VerbError> {
-        let id = self.context_of(file)?;
-        if self.contexts[&id].memory().spec() == memory && self.has_regions(id) {
-            self.note_leaks(id);
-            self.revoke(file, "the device is closed");
-        }
-        Ok(())
-    }
-
-    /// Destroys a context and all that is in it.
-    pub(super) fn end_context(&mut self, id: ContextId) {
+    /// Destroys a context and all that is in it. Nothing writes to its process once the wait is over.
+    pub fn end_context(&mut self, id: ContextId) -> Wait {
         self.contexts[&id].side.header.end();
         // Newest first, so that users go before what they use.
         while let Some(handle) = self.contexts[&id].objects.last().copied() {
-            self.destroy(handle);
+            drop(self.destroy(handle));
         }
-        let Some(context) = self.contexts.remove(&id) else { return };
+        let mut wait = self.users(id, Users::All);
+        self.stragglers.extend(User::all_in(&self.contexts[&id].side));
+        let Some(context) = self.contexts.remove(&id) else { return wait };
         for visitor in &context.visitors {
             self.contexts.entry(*visitor).and_modify(|visitor| _ = visitor.visited.remove(&id));
         }
         for host in &context.visited {
             self.contexts.entry(*host).and_modify(|host| _ = host.visitors.remove(&id));
         }
-        self.watch_departure(&context.side);
-        let _ = self.refresh_counters(context.device.node);
+        self.bury_dead(&mut wait);
+        self.once_left(wait, Settling::ContextEnded)
     }
 }

@@ -1,9 +1,10 @@
 //! Completion queues.
 
-use super::Emulator;
+use super::Objects;
 use super::context::unmappable;
-use super::grace::Users;
-use crate::control::{COMPLETION_VECTORS, EventCounts, Handle, Kind, NewCq};
+use super::users::{Settling, Users};
+use crate::control::{COMPLETION_VECTORS, CqId, EventCounts, Handle, Id, Kind, NewCq, QpId, QueueId, SrqId};
+use crate::emulator::grace::Wait;
 use crate::shm::{Block, CompletionRing, ContextId, CqSpec, Pushed};
 use crate::verbs::AsyncEvent;
 use crate::{VerbError, require};
@@ -13,18 +14,17 @@ const ENTRY_SIZE: u64 = 64;
 
 pub struct Cq {
     pub ring: CompletionRing,
-    /// Whether it has overrun. Nothing completes on it after that.
-    pub failed: bool,
+    failed: bool,
     context: ContextId,
     block: Block,
     channel: Option<u64>,
     cookie: u64,
 }
 
-impl Emulator {
+impl Objects {
     /// A ConnectX's ring is the next power of two above the entries asked for.
     fn cq_capacity(&self, id: ContextId, entries: u32) -> Result<u32, VerbError> {
-        let most = self.device(id).limits.max_cqe;
+        let most = self.limits(id).max_cqe;
         require!(
             (1..=most).contains(&entries),
             EINVAL,
@@ -40,7 +40,7 @@ impl Emulator {
         Ok((ring.ok_or_else(unmappable)?, block))
     }
 
-    pub(super) fn create_cq(&mut self, id: ContextId, new: NewCq) -> Result<CqSpec, VerbError> {
+    pub fn create_cq(&mut self, id: ContextId, new: NewCq) -> Result<CqSpec, VerbError> {
         let capacity = self.cq_capacity(id, new.entries)?;
         require!(
             new.vector < COMPLETION_VECTORS,
@@ -50,9 +50,9 @@ impl Emulator {
         );
         let known = new.channel.is_none_or(|inode| self.contexts[&id].channels.contains_key(&inode));
         require!(known, EINVAL, "the completion channel belongs to another context");
-        new.parent_domain.map_or(Ok(()), |pd| self.objects.check(id, Kind::ParentDomain, pd))?;
-        let handle =
-            self.create_object(id, Kind::Cq, new.parent_domain.as_slice(), u64::from(capacity) * ENTRY_SIZE)?;
+        let parent = new.parent_domain.map(Handle::from);
+        parent.map_or(Ok(()), |pd| self.registry.check_kind(id, Kind::ParentDomain, pd))?;
+        let handle = self.create(id, parent.as_slice(), u64::from(capacity) * ENTRY_SIZE)?;
         let spec = CqSpec { handle, offset: 0, capacity, timestamps: new.timestamps };
         let (ring, block) = self.new_ring(id, spec).inspect_err(|_| self.forget_object(handle))?;
         let spec = ring.spec;
@@ -62,8 +62,8 @@ impl Emulator {
     }
 
     /// Moves the producers to a new ring. The owner reads the old one to its end first.
-    pub(super) fn resize_cq(&mut self, id: ContextId, handle: Handle, entries: u32) -> Result<CqSpec, VerbError> {
-        self.objects.check(id, Kind::Cq, handle)?;
+    pub fn resize_cq(&mut self, id: ContextId, handle: CqId, entries: u32) -> Result<(CqSpec, Wait), VerbError> {
+        self.registry.check(id, handle)?;
         let (capacity, old) = (self.cq_capacity(id, entries)?, self.cqs[&handle].ring.clone());
         require!(
             old.outstanding() < capacity.into(),
@@ -82,26 +82,38 @@ impl Emulator {
         for user in self.users_of_cq(handle) {
             self.restamp(user);
         }
-        self.after(self.users(id, Users::All), |_| {});
-        Ok(spec)
+        Ok((spec, self.once_left(self.users(id, Users::All), Settling::Resized(old))))
+    }
+
+    /// Raises the event of a completion that went to the old ring during a resize.
+    pub(super) fn finish_resize(&mut self, old: &CompletionRing) {
+        if let Some(cq) = self.cqs.get(&old.spec.handle) {
+            old.trigger().finish_hand_over(cq.ring.trigger());
+            self.cq_pushed(old.spec.handle, Pushed::Notify);
+        }
+    }
+
+    /// A completion queue's ring, unless it has overrun: nothing completes on it after that.
+    pub fn working_ring(&self, cq: CqId) -> Option<&CompletionRing> {
+        self.cqs.get(&cq).filter(|cq| !cq.failed).map(|cq| &cq.ring)
     }
 
     /// The QPs and XRC SRQs that complete on a queue.
-    fn users_of_cq(&self, cq: Handle) -> Vec<Handle> {
-        let objects = &self.contexts[&self.cqs[&cq].context].objects;
-        objects.iter().copied().filter(|object| self.objects.parents(*object).contains(&cq)).collect()
+    fn users_of_cq(&self, cq: CqId) -> Vec<QueueId> {
+        let queue = |(kind, handle)| {
+            if kind == Kind::Qp { QueueId::Qp(QpId::of(handle)) } else { QueueId::Srq(SrqId::of(handle)) }
+        };
+        self.registry.children(cq).map(queue).collect()
     }
 
-    pub(super) fn destroy_cq(&mut self, handle: Handle) -> EventCounts {
+    pub(super) fn destroy_cq(&mut self, handle: CqId) -> EventCounts {
         let Some(cq) = self.cqs.remove(&handle) else { return EventCounts::default() };
-        let context = self.context_mut(cq.context);
-        context.retire(cq.block);
-        let channel = cq.channel.and_then(|inode| context.channels.get_mut(&inode));
-        let completion = channel.map_or(0, |channel| channel.withdraw(cq.cookie, size_of::<u64>()));
-        EventCounts { completion, asynchronous: self.withdraw_events(cq.context, cq.cookie) }
+        self.context_mut(cq.context).retire(cq.block);
+        let completion = cq.channel.map_or(0, |inode| self.withdraw_events(cq.context, Some(inode), cq.cookie));
+        EventCounts { completion, asynchronous: self.withdraw_events(cq.context, None, cq.cookie) }
     }
 
-    pub(super) fn cq_pushed(&mut self, handle: Handle, news: Pushed) {
+    pub(super) fn cq_pushed(&mut self, handle: CqId, news: Pushed) {
         let Some(cq) = self.cqs.get_mut(&handle) else { return };
         let (id, cookie, entries) = (cq.context, cq.cookie, cq.ring.spec.capacity - 1);
         match news {
@@ -112,10 +124,12 @@ impl Emulator {
             }
             Pushed::Overrun if !std::mem::replace(&mut cq.failed, true) => {
                 let cause = format!("a completion arrived with all {entries} entries of cq {} unpolled", handle.0);
-                self.record_failure(handle, "completion", "overrun", &cause);
-                self.raise(id, AsyncEvent::CqErr, Some(handle), cookie);
+                self.journal.failure(self.subject(handle), "completion", "overrun", &cause);
+                self.raise(id, AsyncEvent::CqErr, Some(handle.into()), cookie);
                 for user in self.users_of_cq(handle) {
-                    self.fail_qp(user, Some(AsyncEvent::QpFatal), &cause);
+                    if let QueueId::Qp(qp) = user {
+                        self.fail_qp(qp, Some(AsyncEvent::QpFatal), &cause);
+                    }
                 }
             }
             _ => {}

@@ -1,10 +1,11 @@
 //! Memory windows: binding and invalidation.
 
-use super::Emulator;
-use super::grace::Users;
+use super::Objects;
 use super::qp::Qp;
+use super::users::Users;
 use crate::address::{Key, Qpn};
-use crate::control::{Handle, Keyed, Kind};
+use crate::control::{Handle, Id, Keyed, MrId, MwId, PdId};
+use crate::emulator::grace::Wait;
 use crate::engine::KeyFault;
 use crate::shm::{ContextId, KeyEntry, KeyKind, Span};
 use crate::verbs::{Access, Work};
@@ -13,7 +14,7 @@ use crate::{VerbError, require};
 pub struct Window {
     type_2: bool,
     key: Key,
-    pd: u32,
+    pd: PdId,
     bound: Option<KeyEntry>,
 }
 
@@ -25,58 +26,49 @@ pub enum Revocation {
     Pending,
 }
 
-impl Emulator {
-    pub(super) fn alloc_mw(&mut self, id: ContextId, pd: Handle, kind: u32) -> Result<Keyed, VerbError> {
-        let domain = self.objects.domain(id, pd)?;
+impl Objects {
+    pub fn alloc_mw(&mut self, id: ContextId, pd: PdId, kind: u32) -> Result<Keyed, VerbError> {
+        let domain = self.registry.domain(id, pd)?;
         require!(matches!(kind, 1 | 2), EINVAL, "a window's type is 1 or 2, not {kind}");
-        let handle = self.create_object(id, Kind::Mw, &[pd], 0)?;
-        let key = self.new_key(id, handle)?;
-        self.windows.insert(handle, Window { type_2: kind == 2, key, pd: domain, bound: None });
-        Ok(Keyed { handle, key })
+        let mw: MwId = self.create(id, &[pd.into()], 0)?;
+        let key = self.new_key(id, mw.into())?;
+        self.windows.insert(mw, Window { type_2: kind == 2, key, pd: domain, bound: None });
+        Ok(Keyed { handle: mw.into(), key })
     }
 
-    pub(super) fn dealloc_mw(&mut self, id: ContextId, mw: Handle) {
-        if let Some(window) = self.windows.remove(&mw) {
-            self.free_key(id, window.key);
-        }
+    pub(super) fn dealloc_mw(&mut self, id: ContextId, mw: MwId) -> Wait {
+        self.windows.remove(&mw).map(|window| self.free_key(id, window.key)).unwrap_or_default()
     }
 
     /// Makes a window's key invalid for new requests. It can be repeated, or undone by [`Self::restore_window`].
-    pub(super) fn revoke_window(&mut self, mw: Handle) -> Revocation {
-        let (Some(id), Some(entry)) = (self.objects.owner(mw), self.windows[&mw].bound) else {
+    pub fn revoke_window(&mut self, mw: MwId) -> Revocation {
+        let (Some(id), Some(entry)) = (self.owner(mw), self.windows[&mw].bound) else {
             return Revocation::Done;
         };
         self.contexts[&id].side.keys().revoke(entry.key);
-        let mut users = self.users(id, Users::With(entry.key));
-        users.retain(|user| user.is_in(id));
-        self.bury_dead(&mut users);
-        if users.is_empty() { Revocation::Done } else { Revocation::Pending }
+        let mut wait = self.users(id, Users::With(entry.key)).only_in(id);
+        self.bury_dead(&mut wait);
+        if wait.is_over() { Revocation::Done } else { Revocation::Pending }
     }
 
-    pub(super) fn restore_window(&mut self, mw: Handle) {
-        self.rebind(mw, self.windows[&mw].bound, self.objects.parents(mw).get(1).copied());
+    pub fn restore_window(&mut self, mw: MwId) {
+        self.rebind(mw, self.windows[&mw].bound, self.registry.parents(mw).get(1).copied().map(MrId::of));
     }
 
     /// Makes a window stand for `entry` of region `mr`, or for nothing.
-    pub(super) fn rebind(&mut self, mw: Handle, entry: Option<KeyEntry>, mr: Option<Handle>) {
-        let pd = self.objects.parents(mw)[0];
-        self.objects.set_parents(mw, &Vec::from_iter([pd].into_iter().chain(mr)));
+    pub fn rebind(&mut self, mw: MwId, entry: Option<KeyEntry>, mr: Option<MrId>) {
+        let pd = self.registry.parents(mw)[0];
+        self.registry.set_parents(mw, &Vec::from_iter([pd].into_iter().chain(mr.map(Handle::from))));
         self.windows.entry(mw).and_modify(|window| window.bound = entry);
-        if let (Some(entry), Some(id)) = (entry, self.objects.owner(mw)) {
+        if let (Some(entry), Some(id)) = (entry, self.owner(mw)) {
             self.windows.entry(mw).and_modify(|window| window.key = entry.key);
             self.contexts[&id].side.keys().grant(&entry);
         }
     }
 
     /// The window that a request may invalidate by `key`. `remote` is the QP that the request arrived at.
-    pub(super) fn window_to_invalidate(
-        &self,
-        id: ContextId,
-        pd: u32,
-        key: Key,
-        remote: Option<Qpn>,
-    ) -> Result<Handle, String> {
-        let owner = self.key_owner(id, key).and_then(|handle| Some((handle, self.windows.get(&handle)?)));
+    pub fn window_to_invalidate(&self, id: ContextId, pd: PdId, key: Key, remote: Option<Qpn>) -> Result<MwId, String> {
+        let owner = self.key_owner(id, key).map(MwId::of).and_then(|handle| Some((handle, self.windows.get(&handle)?)));
         match owner.filter(|(_, window)| window.type_2 && window.key == key) {
             None => Err(format!("{key} is not the key of a type 2 memory window")),
             Some((_, window)) if window.pd != pd => Err(format!("window {key} belongs to another PD than the QP")),
@@ -90,20 +82,15 @@ impl Emulator {
     }
 
     /// Checks a bind request, and gives the window with what it is to stand for.
-    pub(super) fn check_bind(
-        &self,
-        id: ContextId,
-        qp: &Qp,
-        work: &Work,
-    ) -> Result<(Handle, Option<(KeyEntry, Handle)>), String> {
-        let mw = Handle(work.destination.number);
-        self.objects.check(id, Kind::Mw, mw).map_err(|error| error.cause)?;
+    pub fn check_bind(&self, id: ContextId, qp: &Qp, work: &Work) -> Result<(MwId, Option<(KeyEntry, MrId)>), String> {
+        let mw = MwId(work.destination.number);
+        self.registry.check(id, mw).map_err(|error| error.cause)?;
         let (window, key) = (&self.windows[&mw], work.rkey);
         let (range, access) = (
             Span { address: work.remote_address, length: work.operands[0] },
             Access::from_caller(work.operands[1] as u32),
         );
-        let refusal = if window.pd != qp.domain {
+        let refusal = if window.pd != qp.pd {
             Some("the window belongs to another PD than the QP")
         } else if key.0 >> 8 != window.key.0 >> 8 {
             Some("the new rkey may differ from the window's in its low 8 bits alone")
@@ -122,7 +109,7 @@ impl Emulator {
             return Ok((mw, None));
         }
         let lkey = Key(work.immediate);
-        let region = self.key_owner(id, lkey).and_then(|mr| Some((mr, self.regions.get(&mr)?)));
+        let region = self.key_owner(id, lkey).map(MrId::of).and_then(|mr| Some((mr, self.regions.get(&mr)?)));
         let (mr, region) =
             region.filter(|(_, region)| region.key == lkey).ok_or_else(|| format!("{lkey} is no region's lkey"))?;
         let writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);

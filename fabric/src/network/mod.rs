@@ -1,30 +1,46 @@
-//! The switches and the subnet manager: which port an address leads to, and whether packets get there.
+//! The one resolver of verbs and rdma_cm: which port an address leads to, and whether packets get there.
+
+mod directory;
+pub mod interfaces;
 
 use std::net::IpAddr;
 
+pub use directory::Address;
+use directory::Directory;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::address::{AddressVector, Gid, Lid};
+use crate::address::AddressVector;
 use crate::shm::BoardSpec;
-use crate::topology::{DeviceId, GidEntry, GidType, Link, NodeId, Port, PortId, PortState, Topology};
+use crate::topology::{DeviceId, GidEntry, GidType, Link, Node, NodeId, Port, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Address {
-    Lid(Lid),
-    Gid(Gid),
+/// Two sets of nodes that can't reach each other.
+#[derive(Clone)]
+pub struct Partition(pub [FxHashSet<NodeId>; 2]);
+
+impl Partition {
+    fn separates(&self, a: NodeId, b: NodeId) -> bool {
+        let [left, right] = &self.0;
+        left.contains(&a) && right.contains(&b) || left.contains(&b) && right.contains(&a)
+    }
 }
 
+impl PartialEq for Partition {
+    fn eq(&self, other: &Self) -> bool {
+        let ([a, b], [c, d]) = (&self.0, &other.0);
+        (a, b) == (c, d) || (a, b) == (d, c)
+    }
+}
+
+/// The live topology, and the faults that lie on it.
 pub struct Network {
-    pub topology: Topology,
-    /// The ports with each address, on whatever network.
-    directory: FxHashMap<Address, Vec<PortId>>,
+    topology: Topology,
+    directory: Directory,
     /// Each device's index on the board, and its first port's.
     indexes: FxHashMap<DeviceId, (u32, u32)>,
     ports: u32,
-    /// Pairs of sets of nodes that can't reach each other.
-    pub partitions: Vec<[FxHashSet<NodeId>; 2]>,
-    pub crashed: FxHashSet<NodeId>,
+    partitions: Vec<Partition>,
+    crashed: FxHashSet<NodeId>,
 }
 
 fn version(kind: GidType) -> &'static str {
@@ -32,16 +48,6 @@ fn version(kind: GidType) -> &'static str {
         GidType::Ib => "InfiniBand",
         GidType::RoceV1 => "RoCE v1",
         GidType::RoceV2 => "RoCE v2",
-    }
-}
-
-fn addresses(port: &Port) -> Vec<Address> {
-    match port.link {
-        Link::Infiniband if port.lid == Lid(0) => Vec::new(),
-        Link::Infiniband => {
-            (0..1u16 << port.lmc.min(7)).map(|bits| Address::Lid(Lid(port.lid.0.wrapping_add(bits)))).collect()
-        }
-        _ => port.gids.iter().flatten().map(|entry| Address::Gid(entry.gid)).collect(),
     }
 }
 
@@ -54,26 +60,51 @@ impl Network {
                 ports += device.ports.len() as u32;
             }
         }
-        let mut network = Self {
-            topology,
-            directory: FxHashMap::default(),
-            indexes,
-            ports,
-            partitions: Vec::new(),
-            crashed: FxHashSet::default(),
-        };
-        network.sweep();
-        network
+        let mut directory = Directory::default();
+        topology.nodes.iter().enumerate().for_each(|(id, node)| directory.add(NodeId(id), node));
+        Self { topology, directory, indexes, ports, partitions: Vec::new(), crashed: FxHashSet::default() }
     }
 
-    /// Learns the ports' addresses anew.
-    pub fn sweep(&mut self) {
-        self.directory.clear();
-        for (id, port) in self.topology.ports() {
-            for address in addresses(port) {
-                self.directory.entry(address).or_default().push(id);
-            }
+    /// The live topology.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// Lets `change` alter one node, and gives the node as it was if that made a difference.
+    pub fn change<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Topology) -> T) -> (T, Option<Node>) {
+        let old = self.topology.node(id).clone();
+        let result = change(&mut self.topology);
+        let new = self.topology.node(id);
+        if *new == old {
+            return (result, None);
         }
+        self.directory.remove(id, &old);
+        self.directory.add(id, new);
+        (result, Some(old))
+    }
+
+    /// Silences a node or brings it back, and gives whether it had crashed before.
+    pub fn set_crashed(&mut self, node: NodeId, crashed: bool) -> bool {
+        if crashed { !self.crashed.insert(node) } else { self.crashed.remove(&node) }
+    }
+
+    /// Starts or ends a partition, and gives whether it was in force before.
+    pub fn set_parted(&mut self, sides: &Partition, parted: bool) -> bool {
+        let old = self.partitions.extract_if(.., |other| other == sides).count() != 0;
+        self.partitions.extend(parted.then(|| sides.clone()));
+        old
+    }
+
+    /// Ends every partition.
+    pub fn heal(&mut self) {
+        self.partitions.clear();
+    }
+
+    /// A device's port, by the number that a program gave.
+    pub fn port_of(&self, device: DeviceId, number: u8) -> Result<(PortId, &Port), VerbError> {
+        let found = self.topology.device(device);
+        let missing = || verb_error!(EINVAL, "there is no port {number}: the ports are 1 to {}", found.ports.len());
+        Ok((PortId { device, number }, found.port(number).ok_or_else(missing)?))
     }
 
     pub fn board_spec(&self) -> BoardSpec {
@@ -99,10 +130,8 @@ impl Network {
             _ if self.has_crashed(id.device.node) => Err(format!("{} has crashed", topology.node(id.device.node).name)),
             _ if !topology.device(id.device).present => Err(format!("{} was removed", topology.device_name(id.device))),
             PortState::Active => Ok(()),
-            PortState::Init => {
-                Err(format!("port {} is in INIT: no subnet manager has configured it", topology.port_name(id)))
-            }
             PortState::Down => Err(format!("port {} is down", topology.port_name(id))),
+            _ => Err(format!("port {} is in INIT: no subnet manager has configured it", topology.port_name(id))),
         }
     }
 
@@ -118,10 +147,7 @@ impl Network {
             };
             return Err(format!("{}, and {}", place(from, here), place(to, there)));
         }
-        let parted = |[left, right]: &[FxHashSet<NodeId>; 2]| {
-            left.contains(&a) && right.contains(&b) || left.contains(&b) && right.contains(&a)
-        };
-        if self.partitions.iter().any(parted) {
+        if self.partitions.iter().any(|partition| partition.separates(a, b)) {
             return Err(format!("a partition separates {} from {}", topology.node(a).name, topology.node(b).name));
         }
         Ok(())
@@ -138,15 +164,36 @@ impl Network {
     /// The port with an address vector's destination: one on the sender's network, or else any.
     pub fn addressee(&self, from: PortId, av: &AddressVector) -> Result<PortId, String> {
         let port = self.topology.port(from);
-        let (address, text) = match (port.link, av.grh) {
-            (Link::Infiniband, _) | (_, None) => (Address::Lid(av.dlid), "LID"),
-            (_, Some(grh)) => (Address::Gid(grh.dgid), "GID"),
+        let address = match (port.link, av.grh) {
+            (Link::Infiniband, _) | (_, None) => Address::Lid(av.dlid),
+            (_, Some(grh)) => Address::Gid(grh.dgid),
         };
-        let owners = self.directory.get(&address).map_or(&[][..], Vec::as_slice);
-        let near = owners.iter().find(|owner| self.topology.port(**owner).network == port.network);
-        near.or(owners.first()).copied().ok_or_else(|| match address {
-            Address::Lid(lid) => format!("no port has {text} {lid}"),
-            Address::Gid(gid) => format!("no port has {text} {gid}"),
+        let unknown = || match address {
+            Address::Lid(_) => format!("no port has LID {address}"),
+            _ => format!("no port has GID {address}"),
+        };
+        self.owner_near(from, address).or_else(|| self.directory.owners(address).first().copied()).ok_or_else(unknown)
+    }
+
+    /// The port with an address on the network of `from`. Ports of a bond share their addresses, so `from` comes first.
+    fn owner_near(&self, from: PortId, address: Address) -> Option<PortId> {
+        let network = &self.topology.port(from).network;
+        let near =
+            self.directory.owners(address).iter().filter(|owner| self.topology.port(**owner).network == *network);
+        near.min_by_key(|owner| **owner != from).copied()
+    }
+
+    /// What ARP or the subnet administrator would answer `from` about an address, or why nothing answers.
+    pub fn neighbour(&self, from: PortId, address: Address) -> Result<PortId, String> {
+        let (topology, network) = (&self.topology, &self.topology.port(from).network);
+        self.owner_near(from, address).ok_or_else(|| match self.directory.owners(address).first() {
+            Some(&far) => format!(
+                "{address} belongs to {} on network \"{}\", but {} is on \"{network}\"",
+                topology.port_name(far),
+                topology.port(far).network,
+                topology.port_name(from)
+            ),
+            None => format!("no port on network \"{network}\" has the address {address}"),
         })
     }
 

@@ -1,10 +1,13 @@
 //! A queue pair's state and attributes.
 
-use super::Emulator;
-use super::grace::Users;
 use super::qp::Qp;
+use super::users::Settling;
+use super::{Change, Objects};
 use crate::address::{Mtu, Psn, Qpn};
-use crate::control::Handle;
+use crate::cm::IwarpEnd;
+use crate::emulator::grace::Wait;
+use crate::ids::QpId;
+use crate::network::Network;
 use crate::shm::{ContextId, Next};
 use crate::verbs::{Access, AsyncEvent, AttrMask as M, QpAttrs, QpState, Transport, transition};
 use crate::{VerbError, require, verb_error};
@@ -42,9 +45,9 @@ fn merge(attrs: &mut QpAttrs, new: &QpAttrs, mask: M) {
     }
 }
 
-impl Emulator {
-    pub(super) fn query_qp(&self, key: Handle) -> QpAttrs {
-        let qp = &self.qps[&key];
+impl Objects {
+    pub fn query_qp(&self, qp_id: QpId) -> QpAttrs {
+        let qp = &self.qps[&qp_id];
         let next_psn = |qp: &Qp| Some(qp.queues.as_ref()?.sender.queue.psn());
         QpAttrs {
             state: qp.state as u32,
@@ -55,9 +58,10 @@ impl Emulator {
         }
     }
 
-    pub(super) fn modify_qp(&mut self, key: Handle, attrs: &QpAttrs, mask: M) -> Result<(), VerbError> {
-        let qp = &self.qps[&key];
-        // The kernel drops the attributes of the half that an XRC QP lacks, and perftest passes RC's masks.
+    /// The wait is for the senders that a move to ERR or RESET has shut out.
+    pub fn modify_qp(&mut self, network: &Network, qp_id: QpId, attrs: &QpAttrs, mask: M) -> Result<Wait, VerbError> {
+        let qp = &self.qps[&qp_id];
+        // Linux drops the attributes of the half that an XRC QP lacks, and perftest passes RC's masks.
         let mask = match qp.transport {
             Transport::XrcSend => mask - M::MAX_DEST_RD_ATOMIC - M::MIN_RNR_TIMER,
             Transport::XrcRecv => mask - M::MAX_QP_RD_ATOMIC - M::RETRY_CNT - M::RNR_RETRY,
@@ -68,10 +72,10 @@ impl Emulator {
         let asked =
             QpState::from_code(attrs.state).ok_or_else(|| verb_error!(EINVAL, "{} is no QP state", attrs.state));
         let next = if mask.contains(M::STATE) { asked? } else { qp.state };
-        if self.is_iwarp(qp.device) {
-            return self.modify_iwarp_qp(key, attrs, mask, next);
+        if self.contexts[&qp.context()].iwarp {
+            return self.modify_iwarp_qp(network, qp_id, attrs, mask, next);
         }
-        self.check_addressing(qp, attrs, mask, next)?;
+        Self::check_addressing(network, qp, attrs, mask, next)?;
         let claimed = QpState::from_code(attrs.cur_state).filter(|_| mask.contains(M::CUR_STATE));
         require!(
             claimed.is_none_or(|claimed| claimed == qp.state),
@@ -80,14 +84,14 @@ impl Emulator {
             qp.state
         );
         transition::check(qp.state, next, qp.transport, mask)?;
-        self.check_values(qp, attrs, mask)?;
+        Self::check_values(network, qp, attrs, mask)?;
         require!(
             !qp.attrs.sq_draining || !matches!(next, QpState::Sqd | QpState::Rts),
             EINVAL,
             "the send queue is still draining"
         );
 
-        let qp = self.qp_mut(key);
+        let qp = self.qp_mut(qp_id);
         merge(&mut qp.attrs, attrs, mask);
         if let Some(queues) = qp.queues.as_ref().filter(|_| mask.contains(M::SQ_PSN)) {
             queues.sender.queue.set_psn(qp.attrs.sq_psn);
@@ -96,18 +100,18 @@ impl Emulator {
             qp.attrs.sq_draining = true;
             qp.attrs.notify_drained = mask.contains(M::EN_SQD_ASYNC_NOTIFY) && attrs.notify_drained;
         }
-        self.enter_state(key, next);
-        Ok(())
+        Ok(self.enter_state(qp_id, next))
     }
 
-    /// The checks that the kernel's core makes before the table of transitions.
-    fn check_addressing(&self, qp: &Qp, attrs: &QpAttrs, mask: M, next: QpState) -> Result<(), VerbError> {
-        let number = if mask.contains(M::PORT) { self.port_of(qp.device, attrs.port)?.0.number } else { qp.attrs.port };
+    /// The checks that Linux's core makes before the table of transitions.
+    fn check_addressing(network: &Network, qp: &Qp, attrs: &QpAttrs, mask: M, next: QpState) -> Result<(), VerbError> {
+        let number =
+            if mask.contains(M::PORT) { network.port_of(qp.device, attrs.port)?.0.number } else { qp.attrs.port };
         if mask.contains(M::AV) {
-            let (port, _) = self.port_of(qp.device, attrs.av.port)?;
+            let (port, _) = network.port_of(qp.device, attrs.av.port)?;
             let mismatch = next == QpState::Rtr && number != 0 && number != port.number;
             require!(!mismatch, EINVAL, "ah_attr.port_num is {}, and the QP is on port {number}", port.number);
-            self.network.check_address(port, &attrs.av)?;
+            network.check_address(port, &attrs.av)?;
         }
         require!(
             !mask.contains(M::ALT_PATH),
@@ -119,9 +123,10 @@ impl Emulator {
         Ok(())
     }
 
-    fn check_values(&self, qp: &Qp, attrs: &QpAttrs, mask: M) -> Result<(), VerbError> {
-        let limits = &self.topology().device(qp.device).limits;
-        let (_, port) = self.port_of(qp.device, if mask.contains(M::PORT) { attrs.port } else { qp.port().number })?;
+    fn check_values(network: &Network, qp: &Qp, attrs: &QpAttrs, mask: M) -> Result<(), VerbError> {
+        let limits = &network.topology().device(qp.device).limits;
+        let (_, port) =
+            network.port_of(qp.device, if mask.contains(M::PORT) { attrs.port } else { qp.port().number })?;
         let checks = [
             (M::PKEY_INDEX, "pkey_index", attrs.pkey_index.into(), u32::from(port.pkey_table_len.saturating_sub(1))),
             (M::MAX_QP_RD_ATOMIC, "max_rd_atomic", attrs.max_rd_atomic.into(), limits.max_qp_init_rd_atom),
@@ -150,29 +155,35 @@ impl Emulator {
     }
 
     /// iWARP's drivers ignore the table: the connection manager makes a QP ready, and SQD closes its connection.
-    fn modify_iwarp_qp(&mut self, key: Handle, attrs: &QpAttrs, mask: M, next: QpState) -> Result<(), VerbError> {
+    fn modify_iwarp_qp(
+        &mut self,
+        network: &Network,
+        qp_id: QpId,
+        attrs: &QpAttrs,
+        mask: M,
+        next: QpState,
+    ) -> Result<Wait, VerbError> {
         if mask.contains(M::PORT) {
-            self.port_of(self.qps[&key].device, attrs.port)?;
+            network.port_of(self.qps[&qp_id].device, attrs.port)?;
         }
-        let qp = self.qp_mut(key);
+        let qp = self.qp_mut(qp_id);
         if qp.iwarp_peer.is_none() {
             merge(&mut qp.attrs, attrs, mask & (M::PORT | M::ACCESS_FLAGS));
         }
-        match next {
+        Ok(match next {
             QpState::Sqd | QpState::Sqe | QpState::Error => {
-                self.fail_qp(key, None, "the program closed the connection")
+                self.fail_qp(qp_id, None, "the program closed the connection")
             }
-            QpState::Reset => self.enter_state(key, next),
-            _ if qp.iwarp_peer.is_none() && qp.state != QpState::Error => self.enter_state(key, next),
-            _ => {}
-        }
-        Ok(())
+            QpState::Reset => self.enter_state(qp_id, next),
+            _ if qp.iwarp_peer.is_none() && qp.state != QpState::Error => self.enter_state(qp_id, next),
+            _ => Wait::default(),
+        })
     }
 
     /// Makes an iWARP queue pair one end of a connection.
-    pub(super) fn connect_iwarp_qp(&mut self, key: Handle, own: crate::cm::IwarpEnd, peer: crate::cm::IwarpEnd) {
-        let mtu = self.topology().port(own.port).active_mtu.min(self.topology().port(peer.port).active_mtu);
-        let qp = self.qp_mut(key);
+    pub fn connect_iwarp_qp(&mut self, network: &Network, qp_id: QpId, own: IwarpEnd, peer: IwarpEnd) {
+        let mtu = network.topology().port(own.port).active_mtu.min(network.topology().port(peer.port).active_mtu);
+        let qp = self.qp_mut(qp_id);
         qp.iwarp_peer = Some(peer.port);
         qp.attrs = QpAttrs {
             port: own.port.number,
@@ -187,84 +198,99 @@ impl Emulator {
             ..QpAttrs::default()
         };
         qp.queues.iter().for_each(|queues| queues.sender.queue.set_psn(Psn(0)));
-        self.enter_state(key, QpState::Rts);
+        self.enter_state(qp_id, QpState::Rts);
     }
 
-    pub(super) fn enter_state(&mut self, key: Handle, next: QpState) {
+    fn enter_state(&mut self, qp_id: QpId, next: QpState) -> Wait {
         match next {
-            QpState::Error => self.fail_qp(key, None, "the program moved it there"),
-            QpState::Reset => self.reset_qp(key),
+            QpState::Error => self.fail_qp(qp_id, None, "the program moved it there"),
+            QpState::Reset => self.reset_qp(qp_id),
             _ => {
-                self.qp_mut(key).state = next;
-                self.restamp(key);
-                self.wake(key);
+                self.qp_mut(qp_id).state = next;
+                self.restamp_qp(qp_id);
+                self.changes.push_back(Change::State(qp_id));
+                Wait::default()
             }
         }
     }
 
-    /// Moves a QP to ERR. It flushes once the senders have left it.
-    pub(super) fn fail_qp(&mut self, key: Handle, event: Option<AsyncEvent>, cause: &str) {
-        let Some(qp) = self.qps.get_mut(&key).filter(|qp| !matches!(qp.state, QpState::Error | QpState::Reset)) else {
-            return;
+    /// Moves a QP to ERR. It flushes once the senders have left it, which is what the wait is for.
+    pub fn fail_qp(&mut self, qp_id: QpId, event: Option<AsyncEvent>, cause: &str) -> Wait {
+        let Some(qp) = self.qps.get_mut(&qp_id).filter(|qp| !matches!(qp.state, QpState::Error | QpState::Reset))
+        else {
+            return Wait::default();
         };
-        (qp.state, qp.failure, qp.attrs.sq_draining) = (QpState::Error, Some(cause.into()), false);
-        self.restamp(key);
-        self.disconnect_qp(key);
-        event.into_iter().for_each(|event| self.raise_on_qp(key, event));
-        self.once_senders_left(key, move |kernel| {
-            let qp = &kernel.qps[&key];
-            if qp.state == QpState::Error && qp.queues.as_ref().is_some_and(|queues| queues.srq.is_some()) {
-                kernel.raise_on_qp(key, AsyncEvent::QpLastWqeReached);
-            }
-        });
+        qp.state = QpState::Error;
+        qp.failure = Some(cause.into());
+        qp.attrs.sq_draining = false;
+        qp.settling += 1;
+        let wait = self.shut_out_senders(qp_id);
+        event.into_iter().for_each(|event| self.raise_on_qp(qp_id, event));
+        self.once_left(wait, Settling::Failed(qp_id))
     }
 
-    fn reset_qp(&mut self, key: Handle) {
-        self.qp_mut(key).state = QpState::Reset;
-        self.restamp(key);
-        self.disconnect_qp(key);
-        self.cancel_timer(key);
-        let qp = self.qp_mut(key);
-        (qp.attrs, qp.contacted, qp.failure) = (QpAttrs::default(), false, None);
-        qp.progress.reset();
-        self.once_senders_left(key, move |kernel| {
-            let Some(queues) = &kernel.qps[&key].queues else { return };
-            queues.sender.queue.skip_to(queues.sender.queue.pending().1);
-            queues.sender.queue.set_psn(Psn(0));
-            let Some(queue) = &queues.receive else { return };
-            for _ in 0..queue.spec.capacity {
-                let Next::Ready(claim) = queue.next() else { break };
-                queue.claim(claim, ContextId::KERNEL);
-                queue.pass(claim.position);
-            }
-        });
+    /// A request has failed. That ends a reliable connection, and stops only the send queue of another QP.
+    pub fn fail_send_queue(&mut self, qp_id: QpId, cause: &str) {
+        let qp = self.qp_mut(qp_id);
+        if qp.transport.is_reliable() {
+            self.fail_qp(qp_id, None, cause);
+        } else if qp.state != QpState::Error {
+            qp.failure = Some(cause.into());
+            self.enter_state(qp_id, QpState::Sqe);
+        }
     }
 
-    /// Holds a QP's queues still until the senders that missed its new stamp have left, then runs `then`.
-    fn once_senders_left(&mut self, key: Handle, then: impl FnOnce(&mut Self) + 'static) {
-        let qp = self.qp_mut(key);
-        qp.progress.settling += 1;
-        let (id, number) = (qp.users[0].context, qp.qpn.0);
-        self.after(self.users(id, Users::Of(number)), move |kernel| {
-            if let Some(qp) = kernel.qps.get_mut(&key) {
-                qp.progress.settling -= 1;
-                then(kernel);
-                kernel.wake(key);
-            }
-        });
+    /// No request of the QP is under way any more, which ends a move to SQD.
+    pub fn finish_draining(&mut self, qp_id: QpId) {
+        let attrs = &mut self.qp_mut(qp_id).attrs;
+        if std::mem::take(&mut attrs.sq_draining) && attrs.notify_drained {
+            self.raise_on_qp(qp_id, AsyncEvent::SqDrained);
+        }
+    }
+
+    pub(super) fn finish_failure(&mut self, qp_id: QpId) {
+        let qp = &self.qps[&qp_id];
+        if qp.state == QpState::Error && qp.queues.as_ref().is_some_and(|queues| queues.srq.is_some()) {
+            self.raise_on_qp(qp_id, AsyncEvent::QpLastWqeReached);
+        }
+    }
+
+    fn reset_qp(&mut self, qp_id: QpId) -> Wait {
+        self.qp_mut(qp_id).state = QpState::Reset;
+        let wait = self.shut_out_senders(qp_id);
+        let qp = self.qp_mut(qp_id);
+        qp.attrs = QpAttrs::default();
+        qp.contacted = false;
+        qp.failure = None;
+        qp.settling += 1;
+        self.changes.push_back(Change::Reset(qp_id));
+        self.once_left(wait, Settling::Reset(qp_id))
+    }
+
+    /// Discards what was posted.
+    pub(super) fn finish_reset(&mut self, qp_id: QpId) {
+        let Some(queues) = &self.qps[&qp_id].queues else { return };
+        queues.sender.queue.skip_to(queues.sender.queue.pending().1);
+        queues.sender.queue.set_psn(Psn(0));
+        let Some(queue) = &queues.receive else { return };
+        for _ in 0..queue.spec.capacity {
+            let Next::Ready(claim) = queue.next() else { break };
+            queue.claim(claim, ContextId::KERNEL);
+            queue.pass(claim.position);
+        }
     }
 
     /// Parts a QP from its peer, whose sequence numbers stay where they are.
-    pub(super) fn disconnect_qp(&mut self, key: Handle) {
-        let qp = &self.qps[&key];
-        for (requester, responder) in [(Some(key), qp.target), (qp.source, Some(key))] {
+    pub(super) fn disconnect_qp(&mut self, qp_id: QpId) {
+        let qp = &self.qps[&qp_id];
+        for (requester, responder) in [(Some(qp_id), qp.target), (qp.source, Some(qp_id))] {
             if let (Some(requester), Some(responder)) = (requester, responder) {
                 self.qp_mut(responder).attrs.rq_psn = self.query_qp(responder).rq_psn;
-                self.restamp(responder);
+                self.restamp_qp(responder);
                 (self.qp_mut(requester).target, self.qp_mut(responder).source) = (None, None);
             }
         }
-        let qp = self.qp_mut(key);
+        let qp = self.qp_mut(qp_id);
         if qp.iwarp_peer.take().is_some() {
             let end = (qp.port(), qp.qpn);
             self.closed_iwarp.push(end);
@@ -272,10 +298,10 @@ impl Emulator {
     }
 
     /// What a responder lets requests do. Without resources for them, it takes no reads or atomics.
-    pub(super) fn remote_access(&self, qp: &Qp) -> Access {
+    pub fn remote_access(&self, qp: &Qp) -> Access {
         let fetches = qp.attrs.max_dest_rd_atomic != 0 && qp.transport != Transport::Uc;
         let mut served = if fetches { REMOTE } else { Access::REMOTE_WRITE };
-        if !self.topology().device(qp.device).limits.atomics {
+        if !self.limits(qp.context()).atomics {
             served -= Access::REMOTE_ATOMIC;
         }
         qp.attrs.access & served

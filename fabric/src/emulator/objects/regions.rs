@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::Emulator;
-use super::grace::Users;
+use super::Objects;
+use super::users::Users;
 use crate::address::Key;
-use crate::control::{Handle, Keyed, Kind, Range};
+use crate::control::{DmId, Handle, Id, Keyed, MrId, PdId, Range};
+use crate::emulator::grace::Wait;
 use crate::shm::{ContextId, KeyEntry, KeyKind};
 use crate::verbs::Access;
 use crate::{VerbError, require};
@@ -33,7 +34,7 @@ fn locked_bytes(range: Range, access: Access) -> u64 {
     }
 }
 
-impl Emulator {
+impl Objects {
     /// Gives a new region or window its key, or destroys it.
     pub(super) fn new_key(&mut self, id: ContextId, owner: Handle) -> Result<Key, VerbError> {
         let context = self.context_mut(id);
@@ -54,17 +55,17 @@ impl Emulator {
         context.keys.owners.get(&context.side.keys().number(key)).copied()
     }
 
-    /// Invalidates a key and frees its slot. The current request's reply waits for the copies in flight.
-    pub(super) fn free_key(&mut self, id: ContextId, key: Key) {
+    /// Invalidates a key and frees its slot. The wait is for the copies in flight.
+    pub(super) fn free_key(&mut self, id: ContextId, key: Key) -> Wait {
         let context = self.context_mut(id);
         context.side.keys().revoke(key);
         context.keys.owners.remove(&context.side.keys().number(key));
         context.keys.free.push_back(key);
-        self.after(self.users(id, Users::With(key)), |_| {});
+        self.users(id, Users::With(key))
     }
 
     fn check_region(&self, id: ContextId, range: Range, access: Access, on_device: bool) -> Result<(), VerbError> {
-        let limits = &self.device(id).limits;
+        let limits = self.limits(id);
         let unknown = access - Access::all();
         require!(unknown.is_empty(), EINVAL, "the access flags have the unknown bits {:#x}", unknown.bits());
         require!(
@@ -102,7 +103,7 @@ impl Emulator {
         Ok(())
     }
 
-    fn grant_region(&mut self, id: ContextId, mr: Handle, key: Key, pd: u32, range: Range, access: Access) {
+    fn grant_region(&mut self, id: ContextId, mr: MrId, key: Key, pd: PdId, range: Range, access: Access) {
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { range.iova };
         let entry =
             KeyEntry { key, kind: KeyKind::Region, pd, access, iova, length: range.length, address: range.address };
@@ -110,50 +111,54 @@ impl Emulator {
         self.regions.insert(mr, entry);
     }
 
-    pub(super) fn reg_mr(
+    pub fn reg_mr(
         &mut self,
         id: ContextId,
-        pd: Handle,
+        pd: PdId,
         range: Range,
         access: Access,
-        dm: Option<Handle>,
+        dm: Option<DmId>,
     ) -> Result<Keyed, VerbError> {
-        let domain = self.objects.domain(id, pd)?;
-        dm.map_or(Ok(()), |dm| self.objects.check(id, Kind::Dm, dm))?;
+        let domain = self.registry.domain(id, pd)?;
+        dm.map_or(Ok(()), |dm| self.registry.check(id, dm))?;
         self.check_region(id, range, access, dm.is_some())?;
         let locked = if dm.is_some() { 0 } else { locked_bytes(range, access) };
-        let handle = self.create_object(id, Kind::Mr, &Vec::from_iter([pd].into_iter().chain(dm)), locked)?;
-        let key = self.new_key(id, handle)?;
-        self.grant_region(id, handle, key, domain, range, access);
-        Ok(Keyed { handle, key })
+        let mr: MrId = self.create(id, &Vec::from_iter([pd.into()].into_iter().chain(dm.map(Handle::from))), locked)?;
+        let key = self.new_key(id, mr.into())?;
+        self.grant_region(id, mr, key, domain, range, access);
+        self.context_mut(id).regions += 1;
+        Ok(Keyed { handle: mr.into(), key })
     }
 
-    pub(super) fn rereg_mr(
+    pub fn rereg_mr(
         &mut self,
         id: ContextId,
-        mr: Handle,
-        pd: Option<Handle>,
+        mr: MrId,
+        pd: Option<PdId>,
         range: Option<Range>,
         access: Option<Access>,
-    ) -> Result<(), VerbError> {
-        self.objects.check(id, Kind::Mr, mr)?;
-        self.objects.check_unused(mr)?;
+    ) -> Result<Wait, VerbError> {
+        self.registry.check(id, mr)?;
+        self.registry.check_unused(mr)?;
         let old = self.regions[&mr];
-        let pd = pd.unwrap_or(self.objects.parents(mr)[0]);
-        let domain = self.objects.domain(id, pd)?;
+        let pd = pd.unwrap_or(PdId::of(self.registry.parents(mr)[0]));
+        let domain = self.registry.domain(id, pd)?;
         let range = range.unwrap_or(Range { address: old.address, length: old.length, iova: old.iova });
         let access = access.unwrap_or(old.access);
         self.check_region(id, range, access, false)?;
         self.relock(mr, locked_bytes(range, access))?;
-        self.objects.set_parents(mr, &[pd]);
+        self.registry.set_parents(mr, &[pd.into()]);
         self.grant_region(id, mr, old.key, domain, range, access);
-        self.after(self.users(id, Users::With(old.key)), |_| {});
-        Ok(())
+        Ok(self.users(id, Users::With(old.key)))
     }
 
-    pub(super) fn dereg_mr(&mut self, id: ContextId, mr: Handle) {
-        if let Some(region) = self.regions.remove(&mr) {
-            self.free_key(id, region.key);
-        }
+    pub fn region(&self, mr: MrId) -> Option<&KeyEntry> {
+        self.regions.get(&mr)
+    }
+
+    pub(super) fn dereg_mr(&mut self, id: ContextId, mr: MrId) -> Wait {
+        let Some(region) = self.regions.remove(&mr) else { return Wait::default() };
+        self.context_mut(id).regions -= 1;
+        self.free_key(id, region.key)
     }
 }

@@ -74,7 +74,7 @@ impl Rules {
         self.armed.extract_if(.., is_spent).count() != 0
     }
 
-    /// The verbs that the kernel must hear of for the rules to work.
+    /// The verbs that the supervisor must hear of for the rules to work.
     pub fn watched(&self) -> impl Iterator<Item = Verb> {
         self.armed.iter().filter_map(|armed| match armed.rule.effect {
             Effect::FailVerb(verb, _) => Some(verb),

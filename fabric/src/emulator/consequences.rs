@@ -1,0 +1,81 @@
+//! Has a fault show everywhere at once: in sysfs, queries, events, routes and the connection manager.
+
+use std::io;
+
+use super::Emulator;
+use super::faults::{Action, Consequence, Origin};
+use crate::VerbError;
+use crate::control::FileKind;
+use crate::verbs::{AsyncEvent, Verb};
+
+impl Emulator {
+    /// Applies or plans a fault, given in the words of `fakeverbs fault`.
+    pub(super) fn fault(&mut self, words: &[String], origin: Origin) -> Result<(), VerbError> {
+        let action = self.faults.plan(self.network.topology(), words, origin)?;
+        action.map_or(Ok(()), |action| self.act(action, &words.join(" ")))
+    }
+
+    pub(super) fn run_planned_faults(&mut self) {
+        if self.faults.rules.take_spent() {
+            self.update_watch();
+        }
+        if self.objects.has_been_used() {
+            self.faults.start_clock(self.now);
+        }
+        while let Some((action, text)) = self.faults.take_due(self.now) {
+            if let Err(error) = self.act(action, &text) {
+                self.journal.fault(&text, Some(error.cause.clone()));
+                self.warnings.push(format!("the fault \"{text}\" failed: {}", error.cause));
+            }
+        }
+    }
+
+    fn act(&mut self, action: Action, text: &str) -> Result<(), VerbError> {
+        let consequences = self.faults.act(self.now, &mut self.network, action, text)?;
+        self.journal.fault(text, None);
+        self.update_watch();
+        self.spread(consequences)
+            .map_err(|error| VerbError::system("the fault is in effect, but sysfs does not show it", error))
+    }
+
+    /// Carries out what follows from a change to the network. It never waits for a program, which may be stopped.
+    pub(super) fn spread(&mut self, consequences: Vec<Consequence>) -> io::Result<()> {
+        // Before any event tells of the change, no route may ignore it.
+        self.board.advance_epoch();
+        let mut shown = Ok(());
+        for consequence in consequences {
+            match consequence {
+                Consequence::NodeChanged(id, old) => {
+                    shown = shown.and(self.environment.node_changed(id, &old, self.network.topology().node(id)));
+                }
+                Consequence::PortEvent(port, event) => self.objects.raise_on_device(port.device, event, port.number),
+                // As on hardware, its queue pairs just stop: nothing is flushed.
+                Consequence::Removed(device) => {
+                    self.objects.raise_on_device(device, AsyncEvent::DeviceFatal, 0);
+                    for file in self.files.on_node(device.node, |kind| kind == FileKind::Uverbs(device.index)) {
+                        self.revoke(file, "the device was removed");
+                    }
+                }
+                // The node falls silent before its processes end, so that no farewell gets out.
+                Consequence::Crashed(node) => {
+                    self.with_cm(|cm, host| cm.topology_changed(host));
+                    self.environment.node_crashed(node);
+                    for file in self.files.on_node(node, |kind| kind != FileKind::Admin) {
+                        self.revoke(file, "the node has crashed");
+                    }
+                }
+            }
+        }
+        self.with_cm(|cm, host| cm.topology_changed(host));
+        self.queues.wake_stalled(self.now);
+        shown
+    }
+
+    /// Tells the processes which data-path verbs to announce.
+    pub(super) fn update_watch(&mut self) {
+        let traced = [Verb::PostSend, Verb::PostRecv, Verb::PostSrqRecv, Verb::ReqNotifyCq, Verb::AdviseMr];
+        let traced = traced.into_iter().filter(|_| self.settings.trace);
+        let audited = [Verb::PostSend, Verb::PollCq].into_iter().filter(|_| self.settings.strict);
+        self.board.watch(self.faults.rules.watched().chain(traced).chain(audited).collect());
+    }
+}

@@ -1,0 +1,98 @@
+//! Address handles, and the address vectors that requests name in their place.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Objects;
+use crate::address::AddressVector;
+use crate::control::Addressed;
+use crate::ids::{AhId, ContextId, PdId, QpId};
+use crate::network::Network;
+use crate::verbs::PathId;
+use crate::{VerbError, require};
+
+/// The paths without a handle that are kept in any case. Programs that make a handle for each message come back to them.
+const FEWEST_IDLE: usize = 64;
+
+struct Path {
+    av: AddressVector,
+    handles: u32,
+}
+
+/// A context's distinct address vectors. One outlives its handles while a request names it, as the copy in a ConnectX's
+/// request does. Their numbers start at 1, so that a zeroed request goes nowhere, and are never used again.
+#[derive(Default)]
+pub struct Paths {
+    all: FxHashMap<PathId, Path>,
+    last: u32,
+    numbers: FxHashMap<AddressVector, PathId>,
+    handles: FxHashMap<AhId, PathId>,
+    idle: FxHashSet<PathId>,
+}
+
+impl Paths {
+    pub fn get(&self, path: PathId) -> Option<AddressVector> {
+        self.all.get(&path).map(|path| path.av)
+    }
+
+    fn open(&mut self, ah: AhId, av: AddressVector) -> PathId {
+        let path = *self.numbers.entry(av).or_insert_with(|| {
+            self.last = self.last.wrapping_add(1).max(1);
+            PathId(self.last)
+        });
+        self.all.entry(path).or_insert(Path { av, handles: 0 }).handles += 1;
+        self.idle.remove(&path);
+        self.handles.insert(ah, path);
+        path
+    }
+
+    fn close(&mut self, ah: AhId) {
+        let Some((id, path)) = self.handles.remove(&ah).and_then(|id| Some((id, self.all.get_mut(&id)?))) else {
+            return;
+        };
+        path.handles -= 1;
+        if path.handles == 0 {
+            self.idle.insert(id);
+        }
+    }
+
+    fn free_idle(&mut self, in_use: &FxHashSet<PathId>) {
+        for path in self.idle.extract_if(|path| !in_use.contains(path)).filter_map(|path| self.all.remove(&path)) {
+            self.numbers.remove(&path.av);
+        }
+    }
+}
+
+impl Objects {
+    pub fn create_ah(
+        &mut self,
+        network: &Network,
+        id: ContextId,
+        pd: PdId,
+        av: AddressVector,
+    ) -> Result<Addressed, VerbError> {
+        self.registry.check(id, pd)?;
+        require!(self.limits(id).max_ah != 0, EOPNOTSUPP, "the device has no address handles");
+        network.check_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
+        let ah = self.create(id, &[pd.into()], 0)?;
+        Ok(Addressed { path: self.context_mut(id).paths.open(ah, av), handle: ah.into() })
+    }
+
+    /// The path of an address handle, if no other handle has it.
+    pub fn path_only_through(&self, id: ContextId, ah: AhId) -> Option<PathId> {
+        let paths = &self.contexts[&id].paths;
+        paths.handles.get(&ah).copied().filter(|path| paths.all.get(path).is_some_and(|path| path.handles == 1))
+    }
+
+    pub(super) fn destroy_ah(&mut self, id: ContextId, ah: AhId) {
+        self.context_mut(id).paths.close(ah);
+        let context = &self.contexts[&id];
+        // The search visits every object, so it waits until it has as many paths to free.
+        if context.paths.idle.len() < FEWEST_IDLE.max(context.objects.len()) {
+            return;
+        }
+        let senders = context.objects().filter_map(|handle| self.qps.get(&QpId(handle.0))?.sender());
+        let requests = senders.flat_map(|sender| sender.queue.pending_requests());
+        let in_use = requests.map(|request| request.work.destination.path).collect();
+        self.context_mut(id).paths.free_idle(&in_use);
+    }
+}

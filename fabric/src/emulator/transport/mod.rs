@@ -1,0 +1,191 @@
+//! Executes the requests that their owners could not, or must not: this file decides when each QP has its turn.
+
+mod datagram;
+mod drain;
+mod execute;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::faults::Rules;
+use super::journal::Journal;
+use super::objects::{Change, Objects};
+use super::strict::Strict;
+use crate::engine::Engine;
+use crate::ids::{ContextId, QpId, QueueId, SrqId};
+use crate::network::Network;
+use crate::shm::Board;
+
+/// What all QPs together may copy before the supervisor looks at its sockets again.
+const ROUND_BYTES: u64 = 8 << 20;
+
+/// What the supervisor knows of a QP's send queue.
+#[derive(Default)]
+struct Progress {
+    timer: Option<Instant>,
+    /// Since when its owner has been holding the send queue.
+    held_since: Option<Instant>,
+    stalled: Option<execute::Stalled>,
+    /// The position after the last request that was seen posted, while posts are watched.
+    seen: u32,
+    /// The delayed requests, and when each is due.
+    delayed: VecDeque<(u32, Instant)>,
+    late: Option<datagram::Late>,
+}
+
+/// The state of the queues that the supervisor works on.
+pub struct Queues {
+    board: Board,
+    journal: Journal,
+    engine: Engine,
+    progress: FxHashMap<QpId, Progress>,
+    /// When to look at which QP.
+    timers: BTreeSet<(Instant, QpId)>,
+    /// The QPs whose owners held the send queue at their last turn.
+    contended: BTreeSet<QpId>,
+    /// The QPs whose sends wait for a receive in each SRQ.
+    srq_waiters: FxHashMap<SrqId, BTreeSet<QpId>>,
+}
+
+impl Queues {
+    pub fn new(board: Board, journal: Journal) -> Self {
+        Self {
+            engine: Engine::new(ContextId::KERNEL, board.clone()),
+            board,
+            journal,
+            progress: FxHashMap::default(),
+            timers: BTreeSet::new(),
+            contended: BTreeSet::new(),
+            srq_waiters: FxHashMap::default(),
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    /// Gives a QP a turn no later than `due`.
+    pub fn wake_at(&mut self, qp_id: QpId, due: Instant) {
+        let timer = &mut self.progress.entry(qp_id).or_default().timer;
+        if timer.is_some_and(|set| set <= due) {
+            return;
+        }
+        if let Some(old) = timer.replace(due) {
+            self.timers.remove(&(old, qp_id));
+        }
+        self.timers.insert((due, qp_id));
+    }
+
+    fn wake_if_stalled(&mut self, qp_id: QpId, now: Instant) {
+        if self.progress.get(&qp_id).is_some_and(|progress| progress.stalled.is_some()) {
+            self.wake_at(qp_id, now);
+        }
+    }
+
+    /// The network has changed, so any request that waits may get through now.
+    pub fn wake_stalled(&mut self, now: Instant) {
+        // A request that waits always has a timer.
+        for qp_id in self.timers.iter().map(|(_, qp_id)| *qp_id).collect::<Vec<_>>() {
+            self.wake_if_stalled(qp_id, now);
+        }
+    }
+
+    fn wake_srq_waiters(&mut self, srq: SrqId, now: Instant) {
+        self.srq_waiters.remove(&srq).into_iter().flatten().for_each(|waiter| self.wake_if_stalled(waiter, now));
+    }
+
+    fn cancel_timer(&mut self, qp_id: QpId) {
+        if let Some(due) = self.progress.get_mut(&qp_id).and_then(|progress| progress.timer.take()) {
+            self.timers.remove(&(due, qp_id));
+        }
+    }
+
+    fn forget(&mut self, qp_id: QpId) {
+        self.cancel_timer(qp_id);
+        self.contended.remove(&qp_id);
+        self.progress.remove(&qp_id);
+    }
+}
+
+/// The queues with all that their requests touch, at one moment.
+pub struct Turn<'a> {
+    pub now: Instant,
+    pub queues: &'a mut Queues,
+    pub objects: &'a mut Objects,
+    pub network: &'a Network,
+    pub rules: &'a mut Rules,
+    pub strict: &'a mut Strict,
+}
+
+impl Turn<'_> {
+    fn progress(&mut self, qp_id: QpId) -> &mut Progress {
+        self.queues.progress.entry(qp_id).or_default()
+    }
+
+    /// A QP or an SRQ has a new receive.
+    pub fn receive_posted(&mut self, queue: QueueId) {
+        match queue {
+            QueueId::Srq(srq) => self.queues.wake_srq_waiters(srq, self.now),
+            QueueId::Qp(qp_id) => {
+                let Some(qp) = self.objects.find_qp(qp_id) else { return };
+                qp.source.into_iter().for_each(|source| self.queues.wake_if_stalled(source, self.now));
+                self.queues.wake_at(qp_id, self.now);
+            }
+        }
+    }
+
+    /// Runs what has been posted. A card is done with that long before the program's next system call.
+    pub fn catch_up(&mut self) {
+        for qp_id in std::mem::take(&mut self.queues.contended) {
+            self.queues.wake_at(qp_id, self.now);
+        }
+        self.run();
+    }
+
+    /// Gives each QP that is due a turn, and one more to those that this sets off.
+    pub fn run(&mut self) {
+        let mut bytes = 0;
+        for _ in 0..2 {
+            self.hear_objects();
+            let due = self.queues.timers.iter().take_while(|(due, _)| *due <= self.now);
+            for (_, qp_id) in due.copied().collect::<Vec<_>>() {
+                if bytes >= ROUND_BYTES {
+                    break;
+                }
+                self.queues.cancel_timer(qp_id);
+                bytes += self.take_turn(qp_id);
+            }
+        }
+        self.hear_objects();
+    }
+
+    fn hear_objects(&mut self) {
+        while let Some(change) = self.objects.take_change() {
+            match change {
+                Change::State(qp_id) => self.queues.wake_at(qp_id, self.now),
+                Change::Peer(qp_id) => self.queues.wake_if_stalled(qp_id, self.now),
+                Change::Reset(qp_id) | Change::Destroyed(qp_id) => {
+                    self.queues.forget(qp_id);
+                    self.strict.forget(qp_id);
+                }
+                Change::SrqDestroyed(srq) => self.queues.wake_srq_waiters(srq, self.now),
+            }
+        }
+    }
+
+    /// Raises the events that the engine has set off.
+    fn hear_engine(&mut self) {
+        while let Some(news) = self.queues.engine.news.pop() {
+            self.objects.hear(news);
+        }
+    }
+
+    /// Records the receive that the engine has just completed, if it has.
+    fn record_receive(&mut self, responder: QpId, cause: &str) {
+        if let Some(completion) = self.queues.engine.received.take() {
+            self.queues.journal.receive(self.objects.subject(responder), &completion, cause);
+        }
+    }
+}
