@@ -2,15 +2,6 @@
 
 use std::path::PathBuf;
 
-const HEADERS: &str = "
-#include <infiniband/verbs.h>
-#include <rdma/ib_user_verbs.h>
-#include <rdma/ib_user_ioctl_cmds.h>
-#include <rdma/rdma_user_ioctl_cmds.h>
-#include <rdma/rdma_user_cm.h>
-#include <rdma/rdma_netlink.h>
-";
-
 /// Stable Rust can't define a function that reads variadic arguments.
 const VARIADIC: &str = "src/driver/warnings.c";
 
@@ -21,8 +12,9 @@ fn main() {
     }
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindgen::builder()
-        .header_contents("rdma.h", HEADERS)
+        .header_contents("rdma.h", "#include <infiniband/verbs.h>")
         .allowlist_file(".*/(infiniband|rdma)/.*")
+        .parse_callbacks(Box::new(bindgen::CargoCallbacks::new().rerun_on_header_files(false)))
         .ignore_functions()
         .prepend_enum_name(false)
         .derive_default(true)

@@ -1,5 +1,6 @@
 //! What an RDMA network does, with no libibverbs types and no namespaces.
 
+pub mod abi;
 pub mod address;
 pub mod client;
 pub mod cm;

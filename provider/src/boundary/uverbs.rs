@@ -3,39 +3,23 @@
 use std::ffi::{c_ulong, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
+use fabric::abi::uverbs::decode_create_comp_channel;
 use fabric::control::{self, Call, Request};
 use fabric::verbs::AsyncEvent;
-use fabric::{VerbError, require, verb_error};
+use fabric::{VerbError, verb_error};
 
-use crate::{sys, verbs};
+use crate::verbs;
 
 /// Serves one `write`. The only command that no driver callback covers is the one that makes a completion channel.
 ///
 /// # Safety
 /// The pointers in `command` are the caller's promise, as they are to the kernel.
 pub unsafe fn write(file: BorrowedFd<'_>, command: &[u8]) -> Result<usize, VerbError> {
-    type Command = (sys::ib_uverbs_cmd_hdr, sys::ib_uverbs_create_comp_channel);
-    require!(command.len() >= size_of::<Command>(), EINVAL, "{} bytes are too few for a command", command.len());
-    let body = &command[size_of::<sys::ib_uverbs_cmd_hdr>()..];
-    // SAFETY: the command has the bytes of both, and any bytes are valid for them.
-    let (header, body): Command = unsafe {
-        (
-            command.as_ptr().cast::<sys::ib_uverbs_cmd_hdr>().read_unaligned(),
-            body.as_ptr().cast::<sys::ib_uverbs_create_comp_channel>().read_unaligned(),
-        )
-    };
-    require!(
-        header.command == sys::IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL,
-        EOPNOTSUPP,
-        "command {} is not supported",
-        header.command
-    );
-    require!(body.response != 0 && header.out_words != 0, EFAULT, "the command has no room for its response");
+    let response = decode_create_comp_channel(command)?;
     let (_, mut descriptors) = control::call_with(file, &Request::Verb(Call::CreateCompChannel), &[])?;
     let channel = descriptors.pop().ok_or_else(|| verb_error!(EPROTO, "the reply lacks the channel"))?;
-    let response = sys::ib_uverbs_create_comp_channel_resp { fd: channel.into_raw_fd() as u32 };
     // SAFETY: the caller's promise.
-    unsafe { (body.response as *mut sys::ib_uverbs_create_comp_channel_resp).write_unaligned(response) };
+    unsafe { (response as *mut i32).write_unaligned(channel.into_raw_fd()) };
     Ok(command.len())
 }
 

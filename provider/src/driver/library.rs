@@ -1,10 +1,12 @@
 //! Finds the copies of libibverbs that the process has loaded, and their symbols.
 
-use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::NonNull;
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+
+use libloading::os::unix;
 
 /// A reference to a libibverbs that was loaded already.
-pub struct Library(NonNull<c_void>);
+pub struct Library(unix::Library);
 
 /// The path of every loaded libibverbs.
 pub fn loaded() -> Vec<CString> {
@@ -27,41 +29,23 @@ pub fn loaded() -> Vec<CString> {
 impl Library {
     /// Refers to the library at `path` without loading anything.
     pub fn open(path: &CStr) -> Option<Self> {
+        let path = OsStr::from_bytes(path.to_bytes());
         // SAFETY: with RTLD_NOLOAD no constructor runs.
-        found(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }).map(Self)
+        unsafe { unix::Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok().map(Self)
     }
 
-    /// The library's own definition of a function, in its default version.
+    /// The library's own definition of a function, in its default version. A failure leaves nothing in `dlerror`,
+    /// where the program would mistake it for its own.
     ///
     /// # Safety
-    /// `F` is the function's pointer type.
+    /// `F` is the function's pointer type, and the function is not called once the library may be gone.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
-        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        let name = CString::new(name).ok()?;
-        // SAFETY: the handle is open.
-        let address = found(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })?;
-        // SAFETY: the caller vouches for the type.
-        Some(unsafe { std::mem::transmute_copy(&address) })
+        // SAFETY: the caller vouches for the type, which holds a null address as `None`.
+        *unsafe { self.0.get::<Option<F>>(name.as_bytes()) }.ok()?
     }
 
     /// Keeps the library loaded for good, since the program's `dlclose` would lose a registration.
     pub fn keep_loaded(self) {
-        std::mem::forget(self);
+        self.0.into_raw();
     }
-}
-
-impl Drop for Library {
-    fn drop(&mut self) {
-        // SAFETY: the handle is open, and this is its only owner.
-        unsafe { libc::dlclose(self.0.as_ptr()) };
-    }
-}
-
-/// The loader's answer. A failure is taken out of `dlerror`, where the program would mistake it for its own.
-fn found(answer: *mut c_void) -> Option<NonNull<c_void>> {
-    if answer.is_null() {
-        // SAFETY: `dlerror` has no preconditions.
-        unsafe { libc::dlerror() };
-    }
-    NonNull::new(answer)
 }

@@ -9,12 +9,10 @@ mod quiet;
 use std::ffi::{CStr, CString};
 use std::sync::{Mutex, PoisonError};
 
+use fabric::abi::nldev::DRIVER_ID;
+
 use crate::{edge, membership};
 use library::Library;
-
-/// The `rdma_driver_id` of every emulated device. No kernel driver has it, and a match on it outranks the match on a
-/// PCI id by which a linked libmlx5 would take an emulated ConnectX.
-pub const DRIVER_ID: u32 = u32::from_be_bytes(*b"fake");
 
 /// Called when a program starts to look for RDMA devices, in a fabric or not.
 pub fn on_discovery() {

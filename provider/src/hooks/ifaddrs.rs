@@ -2,10 +2,12 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
+use fabric::abi::interface::{Interface, netmask};
+
 use super::interpose;
 use crate::ground::{bytes, copy_out, fail, fill};
 use crate::preload::endpoint::{Endpoint, RawEndpoint};
-use crate::preload::netdev::{self, Interface, interfaces};
+use crate::preload::netdev::interfaces;
 
 /// `sockaddr_ll` with room for an IPoIB address, as glibc has it.
 #[repr(C)]
@@ -50,7 +52,7 @@ impl Member {
         // Loopback has its own address in place of a broadcast.
         let other = interface.broadcast(assigned).or(Some(assigned.address).filter(|ip| ip.is_ipv4()));
         let pointers = [&mut self.header.ifa_addr, &mut self.header.ifa_netmask, &mut self.header.ifa_ifu];
-        let values = [Some(assigned.address), Some(netdev::netmask(assigned)), other];
+        let values = [Some(assigned.address), Some(netmask(assigned)), other];
         for ((pointer, slot), ip) in pointers.into_iter().zip(&mut self.ip).zip(values.into_iter().flatten()) {
             *slot = Endpoint::of_interface(ip, interface.index).raw();
             *pointer = slot.as_ptr().cast_mut();

@@ -5,13 +5,14 @@
 
 use std::ffi::c_int;
 
+use fabric::abi::rtnetlink;
 use fabric::{VerbError, verb_error};
 use nix::errno::Errno;
 
 use crate::boundary;
 use crate::edge::serve;
 use crate::ground::descriptor::{Role, set_option};
-use crate::preload::routing;
+use crate::preload::netdev;
 
 const ADDRESS_SIZE: usize = size_of::<libc::sockaddr_nl>();
 
@@ -59,7 +60,7 @@ pub unsafe fn send(role: Role, fd: c_int, parts: &[libc::iovec]) -> isize {
         let address = own_address(fd).map_err(|errno| VerbError::system("binding a netlink socket", errno))?;
         let answers = match role {
             Role::RdmaNetlink => boundary::netlink::answer(&request, address.nl_pid)?,
-            _ => routing::answer(&request, address.nl_pid),
+            _ => rtnetlink::answer(&netdev::interfaces().unwrap_or_default(), &request, address.nl_pid),
         };
         // The kernel makes a dump as it is read, whereas all of this one must fit at once.
         for buffer in [libc::SO_RCVBUF, libc::SO_SNDBUF] {

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use fabric::abi::interface::is_link_local;
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
 
 use crate::ground::keeping_errno;
@@ -118,10 +119,6 @@ impl Endpoint {
                 .then(|| Self::read(raw.as_ptr().cast(), size))?
         })
     }
-}
-
-pub fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// An integer option of a socket; zero if it has no such option.

@@ -7,10 +7,10 @@ use std::net::IpAddr;
 use std::os::fd::IntoRawFd;
 
 use fabric::VerbError;
+use fabric::abi::interface::{Interface, is_link_local, netmask, network};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::endpoint::is_link_local;
-use super::netdev::{self, Interface};
+use super::netdev;
 use crate::edge::serve;
 use crate::ground::path::PathBuffer;
 use crate::ground::setting;
@@ -68,7 +68,7 @@ fn routes(interfaces: &[Interface]) -> String {
     let mut text = "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT\n".to_owned();
     for interface in interfaces.iter().filter(|interface| !interface.is_loopback()) {
         for assigned in interface.ipv4_addresses() {
-            let (network, mask) = (word(netdev::network(assigned)), word(netdev::netmask(assigned)));
+            let (network, mask) = (word(network(assigned)), word(netmask(assigned)));
             text += &format!("{}\t{network:08X}\t00000000\t0001\t0\t0\t0\t{mask:08X}\t0\t0\t0\n", interface.name);
         }
     }

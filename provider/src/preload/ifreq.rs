@@ -3,10 +3,11 @@
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 use std::net::{IpAddr, Ipv4Addr};
 
+use fabric::abi::interface::{Interface, QUEUE_LENGTH, netmask};
 use libc::{ifconf, ifreq};
 
 use super::endpoint::{Endpoint, option};
-use super::netdev::{self, Interface, QUEUE_LENGTH};
+use super::netdev;
 use crate::ground::{fail, fill, setting};
 
 /// The requests about routes, interfaces and neighbours. None may reach the host's interface of the same name.
@@ -81,7 +82,7 @@ unsafe fn query(interfaces: &[Interface], request: c_ulong, argument: *mut ifreq
         libc::SIOCGIFMETRIC => entry().ifr_ifru.ifru_metric = named().map(|_| 0)?,
         libc::SIOCGIFTXQLEN => entry().ifr_ifru.ifru_metric = named().map(|_| QUEUE_LENGTH as c_int)?,
         libc::SIOCGIFADDR | libc::SIOCGIFDSTADDR => entry().ifr_ifru.ifru_addr = socket_address(primary()?.address),
-        libc::SIOCGIFNETMASK => entry().ifr_ifru.ifru_addr = socket_address(netdev::netmask(primary()?)),
+        libc::SIOCGIFNETMASK => entry().ifr_ifru.ifru_addr = socket_address(netmask(primary()?)),
         libc::SIOCGIFBRDADDR => {
             let broadcast = named()?.broadcast(primary()?).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
             entry().ifr_ifru.ifru_addr = socket_address(broadcast);

@@ -11,7 +11,6 @@ pub mod listing;
 pub mod netdev;
 pub mod overlay;
 mod ports;
-pub mod routing;
 pub mod sockets;
 pub mod table;
 

@@ -6,10 +6,11 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use fabric::abi::interface::is_link_local;
 use fabric::loopback::{Entry, Table};
 use libc::{sockaddr, socklen_t};
 
-use super::endpoint::{Endpoint, is_link_local, option};
+use super::endpoint::{Endpoint, option};
 use super::ports::Port;
 use super::table::{self, Addresses};
 use crate::ground::descriptor::{Tag, set_option, set_tag, tag};

@@ -9,7 +9,7 @@ use fabric::verbs::{Completion, Verb, device_clock};
 
 use super::cq::Cq;
 use super::{call, cq, object};
-use crate::sys::{self, ibv_context, ibv_cq, ibv_cq_ex};
+use crate::sys::{self, ibv_context, ibv_cq, ibv_cq_ex, newer};
 
 /// # Safety
 /// `cq` is live, and stays so while the result is used.
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn create_cq_ex(
     unsafe {
         let cq = call::create(context, Verb::CreateCq, |client, cq: &mut ibv_cq| {
             let (comp_mask, wc_flags) = ((*attr).comp_mask, (*attr).wc_flags);
-            let known = sys::IBV_CQ_INIT_ATTR_MASK_FLAGS | sys::IBV_CQ_INIT_ATTR_MASK_PD;
+            let known = sys::IBV_CQ_INIT_ATTR_MASK_FLAGS | newer::IBV_CQ_INIT_ATTR_MASK_PD;
             require!(comp_mask & !known == 0, EINVAL, "comp_mask {comp_mask:#x} has unknown bits");
             let unsupported = wc_flags & !u64::from(sys::IBV_WC_STANDARD_FLAGS | TIMESTAMPS);
             require!(unsupported == 0, EOPNOTSUPP, "the wc_flags {unsupported:#x} are not supported");
@@ -39,8 +39,8 @@ pub unsafe extern "C" fn create_cq_ex(
                 EOPNOTSUPP,
                 "of the flags, only SINGLE_THREADED is supported"
             );
-            let parent =
-                (comp_mask & sys::IBV_CQ_INIT_ATTR_MASK_PD != 0).then(|| object::required((*attr).parent_domain));
+            let parent = (comp_mask & newer::IBV_CQ_INIT_ATTR_MASK_PD != 0)
+                .then(|| object::required(*newer::parent_domain(attr)));
             let new = NewCq {
                 entries: (*attr).cqe,
                 vector: (*attr).comp_vector,

@@ -9,7 +9,7 @@ use fabric::verbs::{Verb, device_clock};
 use fabric::{VerbError, expect_reply, require};
 
 use super::call;
-use crate::sys::{self, ibv_context};
+use crate::sys::{self, ibv_context, newer};
 
 /// The device's clock ticks in nanoseconds; this is in kHz.
 const CLOCK_RATE: u64 = 1_000_000;
@@ -81,7 +81,6 @@ fn describe_extended(device: &Device) -> sys::ibv_device_attr_ex {
         hca_core_clock: CLOCK_RATE,
         device_cap_flags_ex: device_cap_flags(device),
         max_dm_size: limits.max_dm_size,
-        phys_port_cnt_ex: device.ports.len() as u32,
         ..Default::default()
     };
     if limits.on_demand_paging {
@@ -141,7 +140,9 @@ pub unsafe extern "C" fn query_device_ex(
         call::status(context, Verb::QueryDevice, None, |client| {
             require!(input.as_ref().is_none_or(|input| input.comp_mask == 0), EINVAL, "input.comp_mask must be 0");
             require!(size >= size_of::<sys::ibv_device_attr>(), EINVAL, "{size} bytes can't hold an ibv_device_attr");
-            let ours = describe_extended(&*ask(client, Call::QueryDevice)?);
+            let device = ask(client, Call::QueryDevice)?;
+            let mut ours = describe_extended(&device);
+            newer::phys_port_cnt_ex(&mut ours).write(device.ports.len() as u32);
             attr.cast::<u8>().write_bytes(0, size);
             attr.cast::<u8>().copy_from_nonoverlapping((&raw const ours).cast(), size.min(size_of_val(&ours)));
             Ok(())
@@ -154,7 +155,9 @@ pub unsafe extern "C" fn query_port(context: *mut ibv_context, number: u8, attr:
     unsafe {
         call::status(context, Verb::QueryPort, None, |client| {
             let device = ask(client, Call::QueryPort(number))?;
-            device.port(number).into_iter().for_each(|port| attr.write(describe_port(&device, port)));
+            if let Some(ours) = device.port(number).map(|port| describe_port(&device, port)) {
+                attr.cast::<u8>().copy_from_nonoverlapping((&raw const ours).cast(), newer::PORT_ATTR_SIZE);
+            }
             Ok(())
         })
     }

@@ -11,7 +11,7 @@ use fabric::{VerbError, expect_reply, require};
 use super::object::{self, public};
 use super::{call, domain, pinning, post, private};
 use crate::edge;
-use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd};
+use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
 
 // A region's state is its access flags.
 public!(ibv_mr, "MR", ibv_mr, std::sync::atomic::AtomicU32);
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn advise_mr(
         call::status((*pd).context, Verb::AdviseMr, None, |client| {
             client.announce(Verb::AdviseMr, PdId((*pd).handle))?;
             require!(
-                advice <= sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
+                advice <= newer::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
                 EOPNOTSUPP,
                 "advice {advice} is unknown"
             );
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn advise_mr(
             let writable = advice == sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE;
             for sge in post::list(list, count as c_int)? {
                 let address = client.paged_range(*object::state(pd), sge, writable)?;
-                let faults = advice != sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT;
+                let faults = advice != newer::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT;
                 // Only a caller that waits hears of a failure.
                 if faults && !pinning::populate(address, sge.length.into(), writable) && flags != 0 {
                     pinning::check(address, sge.length.into(), writable)?;
@@ -184,13 +184,11 @@ pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv
                 "{length} bytes exceed the device's max_dm_size, {most}"
             );
             let handle = domain::allocate::<DmId>(client, Call::AllocDm { length: length as u64 })?.0;
-            *dm = ibv_dm {
-                context,
-                memcpy_to_dm: Some(copy_to_dm),
-                memcpy_from_dm: Some(copy_from_dm),
-                comp_mask: sys::IBV_DM_MASK_HANDLE,
-                handle,
-            };
+            dm.context = context;
+            dm.memcpy_to_dm = Some(copy_to_dm);
+            dm.memcpy_from_dm = Some(copy_from_dm);
+            dm.comp_mask = newer::IBV_DM_MASK_HANDLE;
+            newer::handle(dm).write(handle);
             Ok(((0..length.div_ceil(8)).map(|_| UnsafeCell::new(0)).collect(), length))
         })
     }
@@ -198,7 +196,7 @@ pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv
 
 pub unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
     // SAFETY: see the module.
-    unsafe { call::destroy((*dm).context, dm, Kind::Dm, (*dm).handle) }
+    unsafe { call::destroy((*dm).context, dm, Kind::Dm, *newer::handle(dm)) }
 }
 
 /// Where a range of device memory is in this process.
@@ -255,7 +253,7 @@ pub unsafe extern "C" fn reg_dm_mr(
     unsafe {
         register(pd, access, |_| {
             let address = locate(dm, offset, length, libc::EINVAL)? as u64;
-            Ok((Range { address, length: length as u64, iova: 0 }, Some(DmId((*dm).handle))))
+            Ok((Range { address, length: length as u64, iova: 0 }, Some(DmId(*newer::handle(dm)))))
         })
     }
 }

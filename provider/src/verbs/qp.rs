@@ -134,7 +134,7 @@ pub unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_
             make(client, qp, attr)
         });
         if !qp.is_null() && (*attr).comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
-            work_requests::install(&mut *qp.cast());
+            work_requests::install(qp.cast());
             private::mark_extended(qp);
         }
         qp

@@ -11,7 +11,7 @@ use fabric::{VerbError, require, verb_error};
 
 use super::{call, object, post};
 use crate::edge;
-use crate::sys::{self, ibv_qp, ibv_qp_ex};
+use crate::sys::{self, ibv_qp, ibv_qp_ex, newer};
 
 /// The bit of `send_ops_flags` for each operation.
 const OPERATIONS: [(u32, Opcode); 11] = [
@@ -25,7 +25,7 @@ const OPERATIONS: [(u32, Opcode); 11] = [
     (sys::IBV_QP_EX_WITH_LOCAL_INV, Opcode::LocalInv),
     (sys::IBV_QP_EX_WITH_BIND_MW, Opcode::BindMw),
     (sys::IBV_QP_EX_WITH_SEND_WITH_INV, Opcode::SendWithInv),
-    (sys::IBV_QP_EX_WITH_ATOMIC_WRITE, Opcode::AtomicWrite),
+    (newer::IBV_QP_EX_WITH_ATOMIC_WRITE, Opcode::AtomicWrite),
 ];
 
 /// A queue pair's unfinished batch.
@@ -212,8 +212,21 @@ unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
     unsafe { finish(qp, |_| {}) }
 }
 
+unsafe extern "C" fn wr_atomic_write(qp: *mut ibv_qp_ex, rkey: u32, at: u64, value: *const c_void) {
+    // SAFETY: the program has called `ibv_wr_start` on the live QP, and `value` points to its 8 bytes.
+    unsafe { begin_remote(qp, Opcode::AtomicWrite, (rkey, at), 0, [value.cast::<u64>().read_unaligned(), 0]) }
+}
+
 /// Fills in the functions of an `ibv_qp_ex`.
-pub fn install(qp: &mut ibv_qp_ex) {
+///
+/// # Safety
+/// `qp` is a new queue pair of this driver, which has room for the structure of any release.
+pub unsafe fn install(qp: *mut ibv_qp_ex) {
+    // SAFETY: the caller's promise.
+    let qp = unsafe {
+        newer::wr_atomic_write(qp).write(Some(wr_atomic_write));
+        &mut *qp
+    };
     macro_rules! functions {
         ($($name:ident($this:ident $(, $argument:ident: $kind:ty)*) => $body:expr;)+) => {$(
             unsafe extern "C" fn $name($this: *mut ibv_qp_ex $(, $argument: $kind)*) {
@@ -237,8 +250,6 @@ pub fn install(qp: &mut ibv_qp_ex) {
             begin_remote(this, Opcode::CompareSwap, (rkey, at), 0, [compare, swap]);
         wr_atomic_fetch_add(this, rkey: u32, at: u64, add: u64) =>
             begin_remote(this, Opcode::FetchAdd, (rkey, at), 0, [add, 0]);
-        wr_atomic_write(this, rkey: u32, at: u64, value: *const c_void) =>
-            begin_remote(this, Opcode::AtomicWrite, (rkey, at), 0, [value.cast::<u64>().read_unaligned(), 0]);
         wr_bind_mw(this, mw: *mut sys::ibv_mw, rkey: u32, info: *const sys::ibv_mw_bind_info) =>
             begin(this, Opcode::BindMw, |work| post::describe_bind(work, mw, sys::IBV_MW_TYPE_2, rkey, &*info));
         wr_set_ud_addr(this, ah: *mut sys::ibv_ah, qpn: u32, qkey: u32) =>

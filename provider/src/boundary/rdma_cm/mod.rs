@@ -1,13 +1,10 @@
 //! Commands written to `/dev/infiniband/rdma_cm`: from the kernel's ABI to the connection manager and back.
 
-mod answer;
 mod event_thread;
-mod path;
-mod request;
-mod sockaddr;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use fabric::abi::ucma;
 use fabric::cm::{Action, Command, Response};
 use fabric::control::{self, Reply, Request};
 use fabric::{VerbError, expect_reply, require, verb_error};
@@ -15,42 +12,26 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
 
 use crate::ground::descriptor::Role;
-use crate::sys::{self, rdma_ucm_cmd_hdr};
 
-/// A structure of the kernel's ABI.
-///
-/// # Safety
-/// Every bit pattern is a value of the type.
-unsafe trait Abi: Copy {}
+/// This process, while it writes a command whose pointers it vouches for.
+struct Writer;
 
-macro_rules! abi {
-    ($($name:ident)+) => {$(
-        // SAFETY: it holds only integers and arrays of them.
-        unsafe impl Abi for sys::$name {}
-    )+};
-}
-
-abi! {
-    rdma_ucm_cmd_hdr rdma_ucm_create_id rdma_ucm_destroy_id rdma_ucm_bind_ip rdma_ucm_bind rdma_ucm_resolve_ip
-    rdma_ucm_resolve_addr rdma_ucm_resolve_route rdma_ucm_query rdma_ucm_connect rdma_ucm_listen rdma_ucm_accept
-    rdma_ucm_reject rdma_ucm_disconnect rdma_ucm_init_qp_attr rdma_ucm_notify rdma_ucm_join_ip_mcast
-    rdma_ucm_join_mcast rdma_ucm_get_event rdma_ucm_set_option rdma_ucm_migrate_id
-}
-
-/// Reads a structure. An older librdmacm leaves out the fields that were added since, and those read as zero.
-fn read<T: Abi>(bytes: &[u8]) -> T {
-    let mut value = std::mem::MaybeUninit::<T>::zeroed();
-    // SAFETY: the copy stays within both objects, and `Abi` makes the result a valid value.
-    unsafe {
-        value.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(size_of::<T>()));
-        value.assume_init()
+impl ucma::Caller for Writer {
+    fn is_privileged(&self) -> bool {
+        nix::unistd::geteuid().is_root()
     }
-}
 
-/// The bytes of a structure from `offset` on, up to `length` of them.
-fn field(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
-    let rest = bytes.get(offset..).unwrap_or_default();
-    &rest[..length.min(rest.len())]
+    fn channel(&self, fd: i32) -> Result<control::FileId, VerbError> {
+        require!(Role::of(fd) == Some(Role::RdmaCm), EINVAL, "descriptor {fd} is no event channel");
+        // SAFETY: it was open a moment ago, and closing it during the call is the program's own race.
+        let file = unsafe { BorrowedFd::borrow_raw(fd) };
+        expect_reply!(control::call(file, &Request::Identify)?, Reply::File)
+    }
+
+    fn memory(&self, address: u64, length: usize) -> Vec<u8> {
+        // SAFETY: only `write` makes a `Writer`, and its caller promises that the command's pointers are valid.
+        unsafe { std::slice::from_raw_parts(address as *const u8, length) }.to_vec()
+    }
 }
 
 /// Serves one `write`. A GET_EVENT with no event to get fails with EAGAIN instead of waiting, and nothing else does.
@@ -58,11 +39,7 @@ fn field(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
 /// # Safety
 /// The pointers in `bytes` are the caller's promise, as they are to the kernel.
 pub unsafe fn write(file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, VerbError> {
-    let header: rdma_ucm_cmd_hdr = read(bytes);
-    let body = bytes.get(size_of::<rdma_ucm_cmd_hdr>()..).filter(|body| body.len() >= header.in_.into());
-    let body = body.ok_or_else(|| verb_error!(EINVAL, "the command is cut short at {} bytes", bytes.len()))?;
-    // SAFETY: passed on from the caller.
-    let request = unsafe { request::decode(header, &body[..header.in_.into()]) }?;
+    let request = ucma::decode(bytes, &Writer)?;
     if matches!(request.command, Command::GetEvent) {
         // libfabric asks in a tight loop, so an empty channel answers without the supervisor.
         let peeked = recv(file.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
@@ -80,8 +57,9 @@ pub unsafe fn write(file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, VerbErr
         event_thread::note_fetch(file);
     }
     if let Some(buffer) = request.buffer {
-        // SAFETY: the caller promised room for `header.out` bytes there.
-        unsafe { buffer.fill(&response) };
+        let answer = buffer.encode(&response);
+        // SAFETY: the caller promised room there, and the answer is cut to fit it.
+        unsafe { (buffer.address as *mut u8).copy_from_nonoverlapping(answer.as_ptr(), answer.len()) };
     }
     Ok(bytes.len())
 }
@@ -101,12 +79,4 @@ fn ask(file: BorrowedFd<'_>, command: Command) -> Result<Response, VerbError> {
         }
         Err(error) => Err(error),
     }
-}
-
-/// The supervisor's name for another event channel of this process.
-fn identify(fd: i32) -> Result<control::FileId, VerbError> {
-    require!(Role::of(fd) == Some(Role::RdmaCm), EINVAL, "descriptor {fd} is no event channel");
-    // SAFETY: it was open a moment ago, and closing it during the call is the program's own race.
-    let file = unsafe { BorrowedFd::borrow_raw(fd) };
-    expect_reply!(control::call(file, &Request::Identify)?, Reply::File)
 }

@@ -2,24 +2,56 @@
 
 use std::net::IpAddr;
 
-use fabric::topology::InterfaceAddress;
 use libc::{RT_SCOPE_HOST, RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RT_TABLE_LOCAL, RT_TABLE_MAIN};
-use netlink_packet_core::NlasIterator;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::endpoint::is_link_local;
-use super::netdev::{self, Interface, QUEUE_LENGTH};
-use crate::boundary::netlink::{Record, exchange};
+use super::interface::{Interface, QUEUE_LENGTH, is_link_local, network};
+use super::netlink::{Attributes, Record, exchange};
+use crate::topology::InterfaceAddress;
 
-/// The sizes of `ifinfomsg` and `rtmsg`.
-const LINK_HEADER: usize = 16;
-const ROUTE_HEADER: usize = 12;
+/// `ifinfomsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct LinkHeader {
+    family: u8,
+    padding: u8,
+    hardware_type: u16,
+    index: u32,
+    flags: i32,
+    change: u32,
+}
+
+/// `ifaddrmsg`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct AddressHeader {
+    family: u8,
+    prefix_len: u8,
+    flags: u8,
+    scope: u8,
+    index: u32,
+}
+
+/// `rtmsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RouteHeader {
+    family: u8,
+    destination_len: u8,
+    source_len: u8,
+    tos: u8,
+    table: u8,
+    protocol: u8,
+    scope: u8,
+    kind: u8,
+    flags: u32,
+}
 
 /// Each kind of object has four message types in a row: new, delete, get and set.
 const GET_OFFSET: u16 = 2;
 
 /// The datagrams that the kernel would send to the socket at `port_id` in answer to one datagram.
-pub fn answer(request: &[u8], port_id: u32) -> Vec<Vec<u8>> {
-    let interfaces = netdev::interfaces().unwrap_or_default();
+pub fn answer(interfaces: &[Interface], request: &[u8], port_id: u32) -> Vec<Vec<u8>> {
     exchange(request, port_id, |kind, is_dump, payload| {
         let family = payload.first().copied().unwrap_or(0);
         let wanted = |assigned: &&InterfaceAddress| family == 0 || family == family_of(assigned.address);
@@ -27,10 +59,10 @@ pub fn answer(request: &[u8], port_id: u32) -> Vec<Vec<u8>> {
         let records = match (kind, is_dump) {
             _ if kind % 4 != GET_OFFSET => return Err(libc::EPERM),
             (libc::RTM_GETLINK, true) => interfaces.iter().map(link).collect(),
-            (libc::RTM_GETLINK, false) => vec![link(find_link(&interfaces, payload).ok_or(libc::ENODEV)?)],
+            (libc::RTM_GETLINK, false) => vec![link(find_link(interfaces, payload).ok_or(libc::ENODEV)?)],
             (libc::RTM_GETADDR, true) => assigned().map(|(interface, at)| address(interface, at)).collect(),
             (libc::RTM_GETROUTE, true) => assigned().flat_map(|(interface, at)| routes(interface, at)).collect(),
-            (libc::RTM_GETROUTE, false) => vec![find_route(&interfaces, payload)?],
+            (libc::RTM_GETROUTE, false) => vec![find_route(interfaces, payload)?],
             (_, true) => Vec::new(),
             (_, false) => return Err(libc::EOPNOTSUPP),
         };
@@ -49,38 +81,31 @@ fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-/// The value of an attribute after a header of `header` bytes.
-fn attribute(payload: &[u8], header: usize, kind: u16) -> Option<Vec<u8>> {
-    let mut attributes = NlasIterator::new(payload.get(header..)?).map_while(Result::ok);
-    attributes.find(|attribute| attribute.kind() == kind).map(|attribute| attribute.value().to_vec())
-}
-
 fn link(interface: &Interface) -> Record {
-    let Interface { index, flags, hardware_type, .. } = interface;
-    let header = [&[0, 0][..], &hardware_type.to_ne_bytes(), &index.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 4]];
+    let Interface { index, flags, hardware_type, .. } = *interface;
+    let header = LinkHeader { hardware_type, index, flags, ..FromZeros::new_zeroed() };
     let has_carrier = flags & libc::IFF_LOWER_UP != 0;
     let state = match has_carrier {
         _ if interface.is_loopback() => libc::IF_OPER_UNKNOWN,
         true => libc::IF_OPER_UP,
         false => libc::IF_OPER_DOWN,
     };
-    Record(header.concat())
-        .with_text(libc::IFLA_IFNAME.into(), &interface.name)
-        .with_u32(libc::IFLA_TXQLEN.into(), QUEUE_LENGTH)
-        .with(libc::IFLA_OPERSTATE.into(), [state as u8])
-        .with(libc::IFLA_LINKMODE.into(), [0])
-        .with_u32(libc::IFLA_MTU.into(), interface.mtu)
-        .with_u32(libc::IFLA_GROUP.into(), 0u32)
-        .with(libc::IFLA_CARRIER.into(), [has_carrier.into()])
-        .with_text(libc::IFLA_QDISC.into(), "noqueue")
-        .with(libc::IFLA_ADDRESS.into(), &interface.hardware_address)
-        .with(libc::IFLA_BROADCAST.into(), &interface.hardware_broadcast)
+    Record::headed(header)
+        .with_text(libc::IFLA_IFNAME, &interface.name)
+        .with_u32(libc::IFLA_TXQLEN, QUEUE_LENGTH)
+        .with(libc::IFLA_OPERSTATE, [state as u8])
+        .with(libc::IFLA_LINKMODE, [0])
+        .with_u32(libc::IFLA_MTU, interface.mtu)
+        .with_u32(libc::IFLA_GROUP, 0u32)
+        .with(libc::IFLA_CARRIER, [has_carrier.into()])
+        .with_text(libc::IFLA_QDISC, "noqueue")
+        .with(libc::IFLA_ADDRESS, &interface.hardware_address)
+        .with(libc::IFLA_BROADCAST, &interface.hardware_broadcast)
 }
 
 fn find_link<'a>(interfaces: &'a [Interface], payload: &[u8]) -> Option<&'a Interface> {
-    let index = u32::from_ne_bytes(*payload.get(4..)?.first_chunk()?);
-    let name = attribute(payload, LINK_HEADER, libc::IFLA_IFNAME).unwrap_or_default();
-    let name = name.split(|byte| *byte == 0).next();
+    let (LinkHeader { index, .. }, attributes) = LinkHeader::read_from_prefix(payload).ok()?;
+    let name = Attributes(attributes).text(libc::IFLA_IFNAME);
     interfaces.iter().find(|it| if index == 0 { Some(it.name.as_bytes()) == name } else { it.index == index })
 }
 
@@ -91,17 +116,18 @@ fn address(interface: &Interface, assigned: InterfaceAddress) -> Record {
         _ if is_link_local(ip) => RT_SCOPE_LINK,
         _ => RT_SCOPE_UNIVERSE,
     };
+    let flags = libc::IFA_F_PERMANENT as u8;
     let header =
-        [[family_of(ip), assigned.prefix_len, libc::IFA_F_PERMANENT as u8, scope], interface.index.to_ne_bytes()];
-    let mut record = Record(header.concat()).with(libc::IFA_ADDRESS.into(), octets(ip));
+        AddressHeader { family: family_of(ip), prefix_len: assigned.prefix_len, flags, scope, index: interface.index };
+    let mut record = Record::headed(header).with(libc::IFA_ADDRESS, octets(ip));
     if ip.is_ipv4() {
-        record = record.with(libc::IFA_LOCAL.into(), octets(ip)).with_text(libc::IFA_LABEL.into(), &interface.name);
+        record = record.with(libc::IFA_LOCAL, octets(ip)).with_text(libc::IFA_LABEL, &interface.name);
     }
     if let Some(broadcast) = interface.broadcast(assigned) {
-        record = record.with(libc::IFA_BROADCAST.into(), octets(broadcast));
+        record = record.with(libc::IFA_BROADCAST, octets(broadcast));
     }
     // For ever, and made at boot.
-    record.with(libc::IFA_CACHEINFO.into(), [[0xff; 8], [0; 8]].concat())
+    record.with(libc::IFA_CACHEINFO, [[0xff; 8], [0; 8]].concat())
 }
 
 /// A route to `destination` from the address `source` of `interface`.
@@ -112,12 +138,20 @@ fn route(interface: &Interface, source: IpAddr, destination: InterfaceAddress, i
         true => RT_SCOPE_HOST,
         false => RT_SCOPE_LINK,
     };
-    let header = [family_of(source), destination.prefix_len, 0, 0, table, libc::RTPROT_KERNEL, scope, kind, 0, 0, 0, 0];
-    Record(header.into())
-        .with_u32(libc::RTA_TABLE.into(), table)
-        .with(libc::RTA_DST.into(), octets(destination.address))
-        .with(libc::RTA_PREFSRC.into(), octets(source))
-        .with_u32(libc::RTA_OIF.into(), interface.index)
+    let header = RouteHeader {
+        family: family_of(source),
+        destination_len: destination.prefix_len,
+        table,
+        protocol: libc::RTPROT_KERNEL,
+        scope,
+        kind,
+        ..FromZeros::new_zeroed()
+    };
+    Record::headed(header)
+        .with_u32(libc::RTA_TABLE, table)
+        .with(libc::RTA_DST, octets(destination.address))
+        .with(libc::RTA_PREFSRC, octets(source))
+        .with_u32(libc::RTA_OIF, interface.index)
 }
 
 fn single(address: IpAddr) -> InterfaceAddress {
@@ -126,7 +160,7 @@ fn single(address: IpAddr) -> InterfaceAddress {
 
 /// The routes that the kernel makes for an address: to its subnet, and to itself.
 fn routes(interface: &Interface, assigned: InterfaceAddress) -> Vec<Record> {
-    let subnet = InterfaceAddress { address: netdev::network(assigned), ..assigned };
+    let subnet = InterfaceAddress { address: network(assigned), ..assigned };
     let mut routes = vec![route(interface, assigned.address, subnet, interface.is_loopback())];
     if subnet != single(assigned.address) {
         routes.push(route(interface, assigned.address, single(assigned.address), true));
@@ -135,11 +169,11 @@ fn routes(interface: &Interface, assigned: InterfaceAddress) -> Vec<Record> {
 }
 
 fn find_route(interfaces: &[Interface], payload: &[u8]) -> Result<Record, i32> {
-    let destination = attribute(payload, ROUTE_HEADER, libc::RTA_DST).ok_or(libc::EINVAL)?;
-    let as_ipv4 = <[u8; 4]>::try_from(&destination[..]).map(IpAddr::from);
-    let destination = as_ipv4.or(<[u8; 16]>::try_from(&destination[..]).map(IpAddr::from)).or(Err(libc::EINVAL))?;
-    let exit = attribute(payload, ROUTE_HEADER, libc::RTA_OIF).filter(|index| *index != [0; 4]);
-    let allowed = interfaces.iter().filter(|it| exit.as_ref().is_none_or(|index| *index == it.index.to_ne_bytes()));
+    let attributes = Attributes(RouteHeader::read_from_prefix(payload).or(Err(libc::EINVAL))?.1);
+    let as_ipv4 = attributes.value::<[u8; 4]>(libc::RTA_DST).map(IpAddr::from);
+    let destination = as_ipv4.or(attributes.value::<[u8; 16]>(libc::RTA_DST).map(IpAddr::from)).ok_or(libc::EINVAL)?;
+    let exit = attributes.value::<u32>(libc::RTA_OIF).filter(|index| *index != 0);
+    let allowed = interfaces.iter().filter(|it| exit.is_none_or(|index| index == it.index));
     let candidates = allowed.flat_map(|it| it.addresses.iter().map(move |assigned| (it, assigned)));
     let (interface, source) = candidates
         .filter(|(_, assigned)| assigned.contains(destination))
