@@ -5,6 +5,7 @@ pub mod address;
 pub mod client;
 pub mod cm;
 pub mod control;
+pub mod crash;
 pub mod emulator;
 pub mod engine;
 mod error;
@@ -14,6 +15,7 @@ pub mod loopback;
 pub mod network;
 pub mod shm;
 pub mod site;
+pub mod survey;
 pub mod topology;
 #[cfg(feature = "topology-files")]
 pub mod topology_file;

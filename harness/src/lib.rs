@@ -2,7 +2,9 @@
 
 pub mod capture;
 pub mod doctor;
+pub mod hang;
 pub mod nodes;
 pub mod supervisor;
+pub mod sweep;
 pub mod symbols;
 pub mod sysfs;

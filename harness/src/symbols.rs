@@ -72,9 +72,14 @@ impl Symbols {
         site::expand(text, |frames| phrase(self.users_places(frames).iter().map(Place::describe)))
     }
 
-    /// `text` with each call site as its innermost place alone, which is the same for all who call that place.
+    /// Only the call sites of `text`, each as its innermost place, which is the same for all who call that place.
     pub fn innermost(&mut self, text: &str) -> String {
-        site::expand(text, |frames| phrase(self.users_places(frames).iter().take(1).map(Place::describe)))
+        let mut places = Vec::new();
+        site::expand(text, |frames| {
+            places.push(phrase(self.users_places(frames).iter().take(1).map(Place::describe)));
+            String::new()
+        });
+        places.join(" and ")
     }
 
     /// The place of the call, and then the user's own frames if any has a line.

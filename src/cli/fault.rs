@@ -24,9 +24,13 @@ fn catalogue() -> String {
     text + "
 A sole device or port can be left out of its name. WHERE is NODE, NODE/DEV or all.
 
-The faults from fail-verb to cm-timeout strike every time, unless they have one of:
+The faults from fail-verb to cm-disconnect strike every time, unless they have one of:
   --nth N       Only the Nth time from now
   --rate P      At random, like 0.05 or 5%; see --seed of run and up
+
+The cm- faults strike one step of the handshake, by default the first in their list:
+  --at STEP     cm-reject: connect, accept. cm-disconnect: establish, accept.
+                cm-timeout: connect, address, route, accept, establish
 
 Timing:
   --after TIME  Start later, like 500ms or 2s

@@ -9,18 +9,20 @@ mod fixtures;
 mod job;
 mod manual;
 mod outcome;
+mod queues;
 mod quiet;
 mod render;
 mod run;
 mod ssh;
 mod start;
 mod status;
+mod sweep;
 
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 /// A failure is printed as `fakeverbs: MESSAGE`.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -30,6 +32,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[command(name = "fakeverbs", version)]
 enum Command {
     Run(run::Args),
+    Sweep(sweep::Args),
     Exec(exec::Args),
     Up(job::UpArgs),
     /// End the fabric that `up` started.
@@ -51,7 +54,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let name = std::env::args_os().next().unwrap_or_default();
     let is_ssh = Path::new(&name).file_name().is_some_and(|name| name == harness::nodes::SSH_NAME);
-    let result = if is_ssh { ssh::run() } else { dispatch(Command::parse()) };
+    let result = if is_ssh { ssh::run() } else { dispatch(&Command::command().get_matches()) };
     result.unwrap_or_else(|error| {
         // A reader such as `head` has seen all that it wants.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
@@ -62,9 +65,10 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn dispatch(command: Command) -> Result<ExitCode> {
-    match command {
+fn dispatch(matches: &ArgMatches) -> Result<ExitCode> {
+    match Command::from_arg_matches(matches)? {
         Command::Run(args) => run::run(args),
+        Command::Sweep(args) => sweep::run(args, matches.subcommand().map_or(matches, |(_, own)| own)),
         Command::Exec(args) => exec::run(args),
         Command::Up(args) => job::up(args),
         Command::Down => job::down(),

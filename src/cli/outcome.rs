@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
 
+use harness::hang::Hang;
 use harness::supervisor::Report;
 use nix::sys::signal::{SigSet, Signal, raise};
 
@@ -35,6 +37,15 @@ pub fn of_fabric(status: Option<ExitStatus>, report: &Report) -> ExitCode {
     }
     let status = status.unwrap_or_default();
     verdict.filter(|_| status.success()).unwrap_or_else(|| of_command(status))
+}
+
+/// Prints the report and who was waiting, and gives the status that timeout(1) would.
+pub fn of_hang(limit: Duration, hang: &Hang, report: &Report) -> ExitCode {
+    const TIMED_OUT: i32 = 124;
+    let code = of_fabric(Some(ExitStatus::from_raw(TIMED_OUT << 8)), report);
+    hang.lines.iter().for_each(|line| say(format_args!("hang: {line}")));
+    say(format_args!("the command was killed after {limit:?}"));
+    code
 }
 
 /// What a command that succeeded exits with instead.

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use fabric::control::{FABRIC_VARIABLE, ISOLATION_VARIABLE, NODE_VARIABLE};
-use fabric::topology::NodeId;
-use fabric::topology_file;
+use fabric::topology::{NodeId, Topology};
+use fabric::{fault, topology_file};
 use harness::nodes::Plan;
 use harness::supervisor::Options;
 
@@ -34,13 +34,25 @@ pub struct FabricArgs {
     /// The seed of the random faults [default: a new one].
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// Start with this fault, in the words of `fakeverbs fault`. It can be given several times.
+    #[arg(long, value_name = "WORDS")]
+    fault: Vec<String>,
 }
 
 impl FabricArgs {
+    pub fn topology(&self) -> super::Result<Topology> {
+        let mut topology = topology_file::load(&self.fabric)?;
+        for words in &self.fault {
+            fault::parse(&fault::split(words), &topology).map_err(|error| format!("--fault {words:?}: {error}"))?;
+        }
+        topology.faults.extend(self.fault.iter().cloned());
+        Ok(topology)
+    }
+
     /// The fabric to start, and the node to be on.
     pub fn plan(self) -> super::Result<(Plan, NodeId)> {
         leave_current_fabric()?;
-        let topology = topology_file::load(&self.fabric)?;
+        let topology = self.topology()?;
         let node = self.node.map_or(Ok(NodeId(0)), |name| topology.node_named(&name))?;
         let trace = self.trace.map(std::path::absolute).transpose()?;
         let options = Options {

@@ -3,23 +3,48 @@
 use std::process::ExitCode;
 
 use fabric::control::Status;
+use harness::hang::{self, Scope};
 use harness::nodes::Site;
+use serde::Serialize;
 
-/// Show the current fabric: its ports and their traffic, the live queue pairs, and rdma_cm listeners.
+use super::queues::{self, Queue};
+
+/// Show the current fabric: its ports and their traffic, queue pairs, queues, rdma_cm listeners, and hangs.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON.
     #[arg(long)]
     json: bool,
+    /// Only say who waits for what, as `run --timeout` does: ordinary waits too.
+    #[arg(long, conflicts_with = "json")]
+    hang: bool,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    queues: &'a [Queue<'a>],
+    hangs: &'a [String],
 }
 
 pub fn run(args: Args) -> super::Result<ExitCode> {
-    let status = Site::current()?.status()?;
-    let text = if args.json { serde_json::to_string_pretty(&status)? + "\n" } else { describe(&status) };
+    let site = Site::current()?;
+    let (survey, hang) = hang::observe(&site, if args.hang { Scope::All } else { Scope::Suspects })?;
+    let (status, queues) = (site.status()?, queues::list(&survey));
+    let hangs: String = hang.lines.iter().map(|line| format!("fakeverbs: hang: {line}\n")).collect();
+    let text = match args {
+        Args { hang: true, .. } => hangs,
+        Args { json: true, .. } => {
+            serde_json::to_string_pretty(&Json { status: &status, queues: &queues, hangs: &hang.lines })? + "\n"
+        }
+        _ if hangs.is_empty() => describe(&status, &queues),
+        _ => describe(&status, &queues) + "\n" + &hangs,
+    };
     super::print(text.as_bytes())
 }
 
-fn describe(status: &Status) -> String {
+fn describe(status: &Status, queues: &[Queue<'_>]) -> String {
     let (mut ports, mut qps, mut listeners) = (Vec::new(), Vec::new(), Vec::new());
     for node in &status.nodes {
         listeners.extend(node.listeners.iter().map(|it| vec![node.name.clone(), it.address.clone(), it.space.clone()]));
@@ -54,7 +79,15 @@ fn describe(status: &Status) -> String {
     }
     let mut text = format!("isolation: {}\nseed: {}\n\n", status.isolation, status.seed);
     text += &table("NODE DEVICE PORT LINK STATE LID NETDEV TX_BYTES RX_BYTES ADDRESSES", ports);
-    for (headings, rows) in [("NODE DEVICE QP TYPE STATE PID PEER PEER_QP", qps), ("NODE LISTENING SPACE", listeners)] {
+    let queues = queues.iter().map(|it| {
+        vec![it.node.into(), it.device.into(), it.pid.to_string(), it.name(), it.depth.to_string(), it.used.to_string()]
+    });
+    let tables = [
+        ("NODE DEVICE QP TYPE STATE PID PEER PEER_QP", qps),
+        ("NODE DEVICE PID QUEUE DEPTH USED", queues.collect()),
+        ("NODE LISTENING SPACE", listeners),
+    ];
+    for (headings, rows) in tables {
         if !rows.is_empty() {
             text += "\n";
             text += &table(headings, rows);

@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 
-use super::guest::{ASSIGNMENT_VARIABLE, Assignment, Outcome, earlier_outcomes};
+use super::guest::{ASSIGNMENT_VARIABLE, Assignment, Failure, Outcome, earlier_outcomes};
 use super::relay::Relay;
 use super::{Error, Fabric};
 
@@ -30,6 +30,9 @@ pub(super) fn conduct(fabric: Fabric, parts: &[Part], timeout: Option<Duration>)
     let guests = parts.iter().enumerate().map(|(index, part)| Guest::start(&fabric, index, part));
     let mut guests = guests.collect::<Result<Vec<_>, _>>()?;
     let outcome = watch(&mut guests, timeout);
+    if let Err(Failure::Error(Error::Timeout { .. })) = outcome {
+        fabric.waits().iter().flatten().for_each(|line| eprintln!("fakeverbs: hang: {line}"));
+    }
     drop(guests);
     let stopped = fabric.finish(outcome.is_err());
     outcome.and(stopped.map_err(Into::into))

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use fabric::control::Request;
 use fabric::topology::Topology;
+use harness::hang::{self, Scope};
 use harness::nodes::{Cluster, Plan, Site};
 use harness::supervisor::Options;
 
@@ -64,6 +65,16 @@ impl Fabric {
     /// [`Error::Fabric`] if the fabric is gone.
     pub fn status(&self) -> Result<Status, Error> {
         self.site.status().map_err(Error::fabric)
+    }
+
+    /// Who waits for what, likeliest cause of a hang first, as `fakeverbs status --hang` gives it. This watches the
+    /// fabric for a quarter of a second.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Fabric`] if the fabric is gone.
+    pub fn waits(&self) -> Result<Vec<String>, Error> {
+        hang::observe(&self.site, Scope::All).map(|(_, hang)| hang.lines).map_err(Error::fabric)
     }
 
     /// The state and the byte counters of the port `NODE/DEVICE/PORT`, such as `node1/fake0/1`.

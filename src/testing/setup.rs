@@ -94,9 +94,11 @@ impl<'a> Setup<'a> {
         self
     }
 
-    /// Fails the test if its closures are still running after this long. By default there is no limit.
+    /// Fails the test if its closures are still running after this long, and prints who was waiting for what. By
+    /// default there is no limit.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit);
+        self.options.call_sites = true;
         self
     }
 

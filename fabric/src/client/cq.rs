@@ -1,7 +1,6 @@
 //! The consumer's side of a completion queue.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
@@ -136,7 +135,11 @@ impl CompletionQueue {
         let mut consumer = lock(&self.consumer);
         consumer.expected.follow();
         if consumer.is_empty() {
+            let is_asked = consumer.ring.take_question();
             drop(consumer);
+            if is_asked {
+                self.context.tell_of_wait(Doorbell::PolledEmpty(self.handle));
+            }
             let Some(pauses) = idle::tick() else { return Ok(0) };
             require!(!pauses.is_multiple_of(64) || !self.context.is_orphaned(), EIO, "the fabric's supervisor is gone");
             // "Empty" must not be a time slice old: libfabric would see its peer's disconnection next, and drop the
@@ -158,7 +161,7 @@ impl CompletionQueue {
         let mut sends = Vec::new();
         let count = consumer.take(limit, each, |member| {
             if let Member::Send(requester) = member {
-                sends.push((requester.handle, requester.retired.load(Relaxed)));
+                sends.push((requester.handle, requester.sender.queue.retired()));
             }
         });
         if !sends.is_empty() {

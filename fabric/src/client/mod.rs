@@ -23,6 +23,7 @@ use crate::address::Key;
 use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, QueueId, Reply, Request, wire};
 use crate::engine::Side;
 use crate::shm::{Arena, Board, Canary, Memory, Tag};
+use crate::site::CallSite;
 use crate::verbs::Verb;
 use crate::{VerbError, expect_reply, verb_error};
 
@@ -106,6 +107,18 @@ impl Context {
         wire::notify(self.connection(), &Request::Doorbell(doorbell))
     }
 
+    /// Rings for something that may end up in a finding.
+    #[cold]
+    fn ring_from_here(&self, doorbell: Doorbell) -> Result<(), VerbError> {
+        wire::notify_from(self.connection(), &Request::Doorbell(doorbell), CallSite::if_wanted())
+    }
+
+    /// Says where this thread waits. That is rare, so it does whether or not the fabric wants call sites.
+    #[cold]
+    pub fn tell_of_wait(&self, doorbell: Doorbell) {
+        let _ = wire::notify_from(self.connection(), &Request::Doorbell(doorbell), CallSite::here());
+    }
+
     /// Lets the kernel trace or fail a verb that the library serves, if it watches that verb.
     #[inline]
     pub fn announce(&self, verb: Verb, object: impl Into<Handle>) -> Result<bool, VerbError> {
@@ -116,7 +129,7 @@ impl Context {
     #[cold]
     pub fn report(&self, verb: Verb, object: Option<Handle>, error: &VerbError) {
         if self.opened.reports && !error.from_kernel {
-            let _ = self.ring(Doorbell::Refused(verb, object, error.clone()));
+            let _ = self.ring_from_here(Doorbell::Refused(verb, object, error.clone()));
         }
     }
 

@@ -1,6 +1,5 @@
 //! The owner's side of a queue pair.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use super::cq::Member;
@@ -102,7 +101,6 @@ impl QueuePair {
             signal_all: new.signal_all,
             sender: Sender { side, queue, tag: new.send_tag, pd: to.pd, reads: context.opened.reads },
             gate,
-            retired: AtomicU32::new(0),
             poster: Mutex::new(Poster::new(context)),
         });
         self.memberships.push(Membership::new(send_cq, tags.0, Member::Send(Arc::clone(&requester))));

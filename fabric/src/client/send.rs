@@ -1,7 +1,5 @@
 //! The owner's side of a send queue: it posts, and executes what it can at once.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
@@ -26,8 +24,6 @@ pub struct Requester {
     pub signal_all: bool,
     pub sender: Sender,
     pub gate: Ref<Gate>,
-    /// The position after the last request whose completion was polled. Only that frees a slot.
-    pub retired: AtomicU32,
     pub poster: Mutex<Poster>,
 }
 
@@ -173,18 +169,18 @@ impl Requester {
     /// Takes an entry's completion, and frees its slot and those before it.
     #[inline]
     pub fn retire(&self, entry: Entry) -> Option<Completion> {
-        let (queue, retired) = (&self.sender.queue, self.retired.load(Relaxed));
-        let position = queue.position_of(entry.slot(), retired);
+        let queue = &self.sender.queue;
+        let position = queue.position_of(entry.slot(), queue.retired());
         entry.is_for(position).then(|| {
             let completion = queue.completion(position, self.qpn);
-            self.retired.store(position.wrapping_add(1), Release);
+            queue.retire(position.wrapping_add(1));
             completion
         })
     }
 
     /// Forgets every request, after the kernel has discarded them.
     pub fn clear(&self, poster: &mut Poster) {
-        self.retired.store(poster.tail, Release);
+        self.sender.queue.retire(poster.tail);
         poster.forget_route();
         poster.others.clear();
     }
@@ -206,7 +202,7 @@ impl SendBatch<'_> {
         self.context.check_opcode(opcode, requester.transport)?;
         let capacity = requester.sender.queue.spec.capacity;
         require!(
-            self.end.wrapping_sub(requester.retired.load(Acquire)) < capacity,
+            self.end.wrapping_sub(requester.sender.queue.retired()) < capacity,
             ENOMEM,
             "the send queue is full: {capacity} requests are posted, and no later completion has been polled"
         );
@@ -266,6 +262,10 @@ impl SendBatch<'_> {
         }
         // Only now, so that the message does not wait for it.
         idle::reset();
-        if drained || queue.set_scheduled(true) { Ok(()) } else { context.ring(Doorbell::Send(requester.handle)) }
+        if drained || queue.set_scheduled(true) {
+            Ok(())
+        } else {
+            context.ring_from_here(Doorbell::Send(requester.handle))
+        }
     }
 }

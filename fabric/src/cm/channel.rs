@@ -127,6 +127,14 @@ impl ConnectionManager {
         emptied
     }
 
+    /// Whether the program has yet to fetch an event of the id, or the request that made it.
+    pub(super) fn has_unfetched_event(&self, id: &Id) -> bool {
+        let is_its_request =
+            |queued: &Queued| matches!(queued.subject, Subject::Child(_)) && queued.event.id == id.handle;
+        let channel = self.channels.get(&id.file);
+        !id.queued.is_empty() || channel.is_some_and(|channel| channel.queue.values().any(is_its_request))
+    }
+
     fn unfetched_children(&self, listener: Key) -> Vec<Key> {
         let id = &self.ids[listener];
         let Some(channel) = self.channels.get(&id.file) else { return Vec::new() };

@@ -4,7 +4,8 @@ use super::endpoint::Family;
 use super::exchange::{Message, Reason, Rejection, room};
 use super::id::{Id, Key, State};
 use super::listen::IP_HEADER_LENGTH;
-use super::{ConnectionManager, Detail, Host, Injected, Offer, Transport};
+use super::{ConnectionManager, Detail, Host, Offer, Transport, injected};
+use crate::fault::{Injected, Step};
 use crate::{VerbError, require, verb_error};
 
 /// `IBV_EVENT_COMM_EST`.
@@ -36,11 +37,9 @@ impl ConnectionManager {
         let (node, conflict) = (id.node, self.stale_connection(id, &offer));
         self.make_offer(key, offer);
         self.ids[key].state = State::RequestSent;
-        match (host.injected(node), conflict) {
+        match (host.injected(node, Step::Connect), conflict) {
             (Some(Injected::Timeout), _) => self.stall(key, "an injected fault lost the request".into(), host),
-            (Some(Injected::Reject), _) => {
-                self.rejected(key, Rejection::new(Reason::Consumer, "an injected fault rejected it".into()), host);
-            }
+            (Some(_), _) => self.rejected(key, injected::rejection(), host),
             (None, Some(rejection)) => self.rejected(key, rejection, host),
             (None, None) => self.send(key, Message::Request, host),
         }
@@ -88,14 +87,14 @@ impl ConnectionManager {
         let id = &mut self.ids[key];
         id.uid = uid;
         id.state = if id.is_datagram() { State::Closed } else { State::ReplySent };
-        self.send(key, Message::Reply, host);
+        self.send_reply(key, host);
         Ok(())
     }
 
     pub(super) fn establish(&mut self, key: Key, host: &mut dyn Host) -> Result<(), VerbError> {
         self.ids[key].expect(&[State::ReplyReceived])?;
         self.ids[key].state = State::Established;
-        self.send(key, Message::ReadyToUse, host);
+        self.send_ready_to_use(key, host);
         Ok(())
     }
 

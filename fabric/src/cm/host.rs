@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::VerbError;
 use crate::address::Qpn;
-use crate::fault::Injected;
+use crate::fault::{Injected, Step};
 use crate::ids::FileId;
 use crate::network::Network;
 use crate::topology::{NodeId, PortId, Topology};
@@ -44,8 +44,8 @@ pub trait Host {
     /// Ends an iWARP queue pair's connection: it moves to the error state and flushes.
     fn close_iwarp(&mut self, port: PortId, qpn: Qpn);
 
-    /// The fault that applies to a new connection request from `node`, if any. Call it once for each request.
-    fn injected(&mut self, node: NodeId) -> Option<Injected>;
+    /// The fault that applies to a step that `node` is taking, if any. Call it once for each step.
+    fn injected(&mut self, node: NodeId, step: Step) -> Option<Injected>;
 
     /// Records an event for `--trace`. With a `cause` it is a failure, which `--explain` prints too.
     fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>);

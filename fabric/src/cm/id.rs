@@ -11,6 +11,7 @@ use super::exchange::Message;
 use super::timers::Timer;
 use super::{Endpoint, Handle, Offer, Path, PortSpace, ServiceId, Transport};
 use crate::address::{Gid, Pkey, Psn};
+use crate::fault::Injected;
 use crate::ids::FileId;
 use crate::topology::{GidType, Link, NodeId, PortId};
 use crate::{VerbError, require, verb_error};
@@ -143,6 +144,8 @@ pub struct Id {
     pub ending: Option<String>,
     /// The last message, while it can't be delivered.
     pub unsent: Option<Message>,
+    /// What a fault has in store for the end of the handshake.
+    pub injected: Option<Injected>,
     /// Whether the last fault left no way to the remote port.
     pub cut_off: bool,
     pub timer: Option<Timer>,
@@ -183,6 +186,7 @@ impl Id {
             terms: Terms::default(),
             ending: None,
             unsent: None,
+            injected: None,
             cut_off: false,
             timer: None,
             held_until: None,

@@ -12,6 +12,7 @@ mod exchange;
 mod handles;
 mod host;
 mod id;
+mod injected;
 mod iwarp;
 mod listen;
 mod multicast;
@@ -22,6 +23,7 @@ mod tables;
 #[cfg(all(test, feature = "topology-files"))]
 mod tests;
 mod timers;
+mod waits;
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -32,6 +34,8 @@ pub use command::*;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
 pub use host::{Host, IwarpEnd};
 pub use listen::Listener;
+pub use timers::SILENCE;
+pub use waits::Waiter;
 
 use self::channel::Channel;
 use self::handles::Handles;
@@ -39,7 +43,6 @@ use self::id::{Ids, Key, State};
 use self::multicast::Membership;
 use self::ports::Ports;
 use crate::address::Qpn;
-use crate::fault::Injected;
 use crate::ids::FileId;
 use crate::topology::{DeviceId, NodeId};
 use crate::{VerbError, require, verb_error};

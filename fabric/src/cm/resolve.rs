@@ -172,8 +172,11 @@ impl ConnectionManager {
     }
 
     fn start_resolving(&mut self, key: Key, timeout_ms: u32, host: &mut dyn Host) {
-        if let Some(cause) = self.try_resolving(key, host) {
-            self.arm(key, Duration::from_millis(timeout_ms.into()), cause, host);
+        let timeout = Duration::from_millis(timeout_ms.into());
+        if !self.loses_query(key, timeout, host)
+            && let Some(cause) = self.try_resolving(key, host)
+        {
+            self.arm(key, timeout, cause, host);
         }
     }
 

@@ -51,7 +51,10 @@ impl ConnectionManager {
             State::ResolvingAddress | State::ResolvingRoute => {
                 self.resolution_failed(key, verb_error!(ETIMEDOUT, "{cause}"), host);
             }
-            State::RequestSent | State::ReplySent => self.fail(key, timed_out(EventKind::Unreachable), host),
+            State::RequestSent | State::ReplySent => {
+                self.fail(key, timed_out(EventKind::Unreachable), host);
+                self.give_up_confirmation(key, host);
+            }
             State::DisconnectSent => {
                 self.enter_time_wait(key, host);
                 self.post(key, timed_out(EventKind::Disconnected), host);

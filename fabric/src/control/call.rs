@@ -191,6 +191,18 @@ pub enum Doorbell {
     Release(u64),
     /// The library refused a verb itself.
     Refused(Verb, Option<Handle>, VerbError),
+    /// A survey asked to hear when the CQ is next found empty.
+    PolledEmpty(CqId),
+    Unacknowledged(Unacknowledged),
+}
+
+/// The events that a destructor waits for the program to acknowledge. There are none once it has stopped waiting.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unacknowledged {
+    /// As in `cq 3`.
+    pub object: String,
+    pub verb: Verb,
+    pub events: EventCounts,
 }
 
 /// An open device.
@@ -232,7 +244,7 @@ pub struct Queues {
 }
 
 /// The events of a destroyed object that the program has read, and must acknowledge.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EventCounts {
     pub asynchronous: u32,
     pub completion: u32,

@@ -6,6 +6,7 @@ use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opene
 use crate::cm;
 use crate::engine::RouteSpec;
 use crate::shm::{ContextId, CqSpec, MemorySpec};
+use crate::survey::Survey;
 use crate::topology::{Device, Node, Topology};
 use crate::verbs::{Destination, QpAttrs};
 
@@ -57,6 +58,8 @@ pub enum Request {
     Polled(Vec<(QpId, u32)>),
     /// The only request that gets no reply, and so carries no socket for one.
     Doorbell(Doorbell),
+    /// As [`Reply::Survey`].
+    Survey,
 }
 
 /// The answer to a [`Request`] that succeeded.
@@ -67,6 +70,7 @@ pub enum Reply {
     Node(Box<Node>),
     Topology(Topology),
     Status(Status),
+    Survey(Survey),
     Cm(cm::Response),
     Opened(Opened),
     Device(Box<Device>),

@@ -12,7 +12,7 @@ use super::objects::Objects;
 use crate::address::Qpn;
 use crate::cm::{Command, ConnectionManager, Host, IwarpEnd, Response};
 use crate::control::Reply;
-use crate::fault::Injected;
+use crate::fault::{CmCall, Injected, Step};
 use crate::ids::{FileId, QpId};
 use crate::network::Network;
 use crate::topology::{NodeId, PortId};
@@ -39,7 +39,11 @@ impl Emulator {
         file.check_live()?;
         let (name, subject) =
             (command.name(), Subject::node(node).of_process(file.peer.pid).about(command.id().map(Name::CmId)));
-        let result = self.with_cm(|cm, host| cm.command(id, command, host));
+        let call = CmCall::ALL.iter().copied().find(|call| call.name() == name);
+        let result = call.map_or(Ok(()), |call| self.faults.rules.fail_cm_call(node, call)).and_then(|()| {
+            self.note_cm_call(id, &command);
+            self.with_cm(|cm, host| cm.command(id, command, host))
+        });
         if !matches!(result, Ok(Response::Undrained)) {
             self.journal.cm_command(subject, name, result.as_ref().err());
         }
@@ -87,8 +91,8 @@ impl Host for Surroundings<'_> {
         }
     }
 
-    fn injected(&mut self, node: NodeId) -> Option<Injected> {
-        self.rules.connection_fault(node)
+    fn injected(&mut self, node: NodeId, step: Step) -> Option<Injected> {
+        self.rules.connection_fault(node, step)
     }
 
     fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>) {

@@ -1,17 +1,17 @@
 //! Takes each request to its handler, and sends the reply when the handler says so.
 
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use super::environment::{Delivery, Descriptors, Effect, Peer, Ticket};
+use super::environment::{Delivery, Descriptors, Effect, Peer};
 use super::faults::Origin;
 use super::grace::Wait;
 use super::journal::Subject;
 use super::{Deferred, Emulator};
 use crate::control::{Call, Doorbell, FileId, FileKind, Reply, Request};
 use crate::engine::News;
+use crate::fault::CmCall;
+use crate::ids::{ContextId, QpId};
 use crate::shm::MemorySpec;
-use crate::site::CallSite;
 use crate::topology::{Cdev, DeviceId, NodeId};
 use crate::verbs::Verb;
 use crate::{BUILD_ID, VerbError, require, verb_error};
@@ -64,12 +64,14 @@ impl Emulator {
     /// Serves one request. Unless it is a doorbell, an [`Effect::Reply`] with its ticket follows, now or later.
     pub fn serve(&mut self, now: Instant, delivery: Delivery) {
         let Delivery { file, ticket, request, site, descriptors } = delivery;
-        (self.now, self.site) = (now, site);
-        self.take_request(file, ticket, request, descriptors);
-        self.site = CallSite::default();
-    }
-
-    fn take_request(&mut self, file: FileId, ticket: Ticket, request: Request, descriptors: Vec<OwnedFd>) {
+        self.now = now;
+        let pid = self.files.get(file).map_or(0, |file| file.peer.pid);
+        let done = match request {
+            Request::Posted(_) => "posted",
+            Request::Polled(_) => "polled",
+            _ => "called",
+        };
+        let _call = self.journal.sites().during(pid, done, site);
         if let Request::Doorbell(doorbell) = request {
             self.doorbell(file, doorbell);
             return self.pass_news();
@@ -111,6 +113,7 @@ impl Emulator {
             Request::Node => return now(Reply::Node(Box::new(self.network.topology().node(node()?).clone()))),
             Request::Topology => return now(Reply::Topology(self.network.topology().clone())),
             Request::Status => return now(Reply::Status(self.status())),
+            Request::Survey => return now(Reply::Survey(self.survey())),
             Request::PrepareNode(name) => {
                 let id = self.node_named(&name)?;
                 self.environment.prepare_node(id, self.network.topology().node(id)).map_err(rendering)?;
@@ -127,7 +130,8 @@ impl Emulator {
             Request::Adopt(memory) => self.objects.adopt(self.files.context_of(file)?, memory, descriptors.take()?)?,
             Request::Close(memory) => self.close_device(file, memory)?,
             Request::Posted(qp) => {
-                self.files.context_of(file)?;
+                let context = self.files.context_of(file)?;
+                self.note_post(context, qp, u32::MAX);
                 self.doorbell(file, Doorbell::Send(qp));
             }
             Request::Polled(queues) => {
@@ -156,6 +160,7 @@ impl Emulator {
             if let FileKind::Uverbs(index) = kind {
                 self.check_device_file(node, index)?;
             } else {
+                self.faults.rules.fail_cm_call(node, CmCall::CreateEventChannel)?;
                 self.with_cm(|cm, _| cm.open(file, node));
             }
         }
@@ -204,6 +209,15 @@ impl Emulator {
         Ok(())
     }
 
+    /// The current call has posted up to `most` of the requests that wait in a context's QP.
+    fn note_post(&self, context: ContextId, qp_id: QpId, most: u32) {
+        let qp = self.objects.find_qp(qp_id).filter(|qp| qp.context() == context);
+        let Some(queue) = qp.and_then(|qp| Some(&qp.sender()?.queue)) else { return };
+        let (first, end) = queue.pending();
+        let end = first.wrapping_add(end.wrapping_sub(first).min(most));
+        self.journal.sites().note_posted(qp_id, (first, end), queue.spec.capacity);
+    }
+
     fn doorbell(&mut self, file: FileId, doorbell: Doorbell) {
         let Some((context, is_live)) =
             self.files.get(file).ok().and_then(|file| Some((file.context?, file.revoked.is_none())))
@@ -216,7 +230,13 @@ impl Emulator {
             Doorbell::News(news @ News::Pushed(cq, _)) if objects.may_report(context, cq) => objects.hear(news),
             Doorbell::News(news @ News::SrqLimit(srq)) if objects.may_report(context, srq) => objects.hear(news),
             _ if !is_live => {}
-            Doorbell::Send(qp) if objects.owner(qp) == Some(context) => self.queues.wake_at(qp, self.now),
+            Doorbell::Send(qp) if objects.owner(qp) == Some(context) => {
+                // Later posts don't ring, so only the first request that waits is sure to be this one's.
+                self.note_post(context, qp, 1);
+                self.queues.wake_at(qp, self.now);
+            }
+            Doorbell::PolledEmpty(cq) if objects.owner(cq) == Some(context) => objects.note_empty_poll(cq),
+            Doorbell::Unacknowledged(wait) => objects.note_unacknowledged(context, wait),
             Doorbell::Receive(queue) if objects.owner(queue) == Some(context) => self.turn().receive_posted(queue),
             Doorbell::Release(offset) => objects.release(context, offset),
             Doorbell::Refused(verb, object, error) => {

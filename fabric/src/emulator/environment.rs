@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::journal::Record;
 use crate::control::{FileId, Reply, Request, Traffic};
+use crate::fault::Place;
 use crate::site::CallSite;
 use crate::topology::{Node, NodeId, PortId};
 use crate::{VerbError, verb_error};
@@ -45,6 +46,9 @@ pub trait Pipe {
     fn take_back(&mut self) -> Vec<u8>;
 
     fn has_reader(&self) -> bool;
+
+    /// Whether the program has read all that was written.
+    fn is_empty(&self) -> bool;
 }
 
 /// How an emulator runs.
@@ -56,6 +60,8 @@ pub struct Settings {
     pub trace: bool,
     pub strict: bool,
     pub seed: u64,
+    /// Count the occasions on which a fault could strike.
+    pub census: bool,
 }
 
 /// The other end of a new connection.
@@ -72,6 +78,10 @@ pub struct Report {
     pub misuse: Vec<String>,
     /// The objects that `strict` saw leaked, a line each.
     pub warnings: Vec<String>,
+    /// The call that a fault on single operations struck first.
+    pub struck: Option<CallSite>,
+    /// The census, if one was taken.
+    pub places: Vec<Place>,
 }
 
 /// Names a request until it is answered. The server chooses it.

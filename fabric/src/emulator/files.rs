@@ -6,8 +6,9 @@ use super::environment::Peer;
 use super::grace::Wait;
 use crate::control::FileKind;
 use crate::ids::{ContextId, FileId};
+use crate::site::CallSite;
 use crate::topology::{DeviceId, NodeId};
-use crate::{VerbError, verb_error};
+use crate::{VerbError, cm, verb_error};
 
 pub struct File {
     pub peer: Peer,
@@ -20,6 +21,16 @@ pub struct File {
     /// The threads that were still copying when it was revoked. No reply goes out before they have left, because the
     /// program takes any answer to `ibv_dereg_mr` or `ibv_close_device` as leave to reuse the memory.
     pub leaving: Wait,
+    pub cm_calls: CmCalls,
+}
+
+/// What a survey needs to know of an event channel's past commands.
+#[derive(Default)]
+pub struct CmCalls {
+    /// The call that began each id's latest wait.
+    pub began: FxHashMap<cm::Handle, CallSite>,
+    /// The latest id to be destroyed, the address that its events carried, and the call.
+    pub released: Option<(cm::Handle, u64, CallSite)>,
 }
 
 impl File {
@@ -49,7 +60,17 @@ fn not_connected() -> VerbError {
 
 impl Files {
     pub fn connect(&mut self, id: FileId, peer: Peer) {
-        self.0.insert(id, File { peer, opened: None, context: None, revoked: None, leaving: Wait::default() });
+        self.0.insert(
+            id,
+            File {
+                peer,
+                opened: None,
+                context: None,
+                revoked: None,
+                leaving: Wait::default(),
+                cm_calls: CmCalls::default(),
+            },
+        );
     }
 
     pub fn remove(&mut self, id: FileId) {
@@ -62,6 +83,10 @@ impl Files {
 
     pub fn get_mut(&mut self, id: FileId) -> Result<&mut File, VerbError> {
         self.0.get_mut(&id).ok_or_else(not_connected)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &File> {
+        self.0.values()
     }
 
     pub fn context_of(&self, id: FileId) -> Result<ContextId, VerbError> {

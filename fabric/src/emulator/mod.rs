@@ -15,6 +15,7 @@ mod journal;
 mod objects;
 mod status;
 mod strict;
+mod survey;
 mod transport;
 
 use std::collections::VecDeque;
@@ -23,7 +24,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 pub use environment::{Delivery, Effect, Environment, Peer, Pipe, Report, Settings, Ticket};
-use faults::{Faults, Origin};
+use faults::{Faults, Origin, Rules};
 use files::Files;
 use grace::Grace;
 use journal::{Journal, Wanted};
@@ -36,7 +37,6 @@ use crate::VerbError;
 use crate::cm::ConnectionManager;
 use crate::network::Network;
 use crate::shm::Board;
-use crate::site::CallSite;
 use crate::topology::Topology;
 
 /// How soon to offer a backlog of events again: to a program that is reading them, and to one that is not.
@@ -51,8 +51,6 @@ enum Deferred {
 /// A whole fabric.
 pub struct Emulator {
     now: Instant,
-    /// Where the program made the request that is being served.
-    site: CallSite,
     settings: Settings,
     environment: Box<dyn Environment>,
     board: Board,
@@ -96,14 +94,13 @@ impl Emulator {
             objects: Objects::new(board.clone(), journal.clone()),
             queues: Queues::new(board.clone(), journal.clone()),
             cm: ConnectionManager::default(),
-            faults: Faults::new(settings.seed),
+            faults: Faults::new(Rules::new(settings.seed, journal.sites().clone(), settings.census)),
             strict: Strict::new(settings.strict, board.clone(), journal.clone()),
             grace: Grace::default(),
             next_refill: None,
             effects: VecDeque::new(),
             warnings: Vec::new(),
             now,
-            site: CallSite::default(),
             settings,
             environment,
             board,
@@ -153,7 +150,9 @@ impl Emulator {
     /// Stops the fabric.
     pub fn shut_down(self) -> Report {
         let seed = self.faults.rules.used_chance().then_some(self.settings.seed);
-        let mut report = Report { seed, misuse: Vec::new(), warnings: self.warnings };
+        let struck = self.faults.rules.first_strike().map(|strike| strike.site.clone());
+        let places = self.faults.rules.into_places();
+        let mut report = Report { seed, misuse: Vec::new(), warnings: self.warnings, struck, places };
         self.strict.add_to(&mut report);
         report
     }
@@ -183,11 +182,6 @@ impl Emulator {
             let soon = self.now + REFILL[0];
             self.next_refill.get_or_insert(soon);
         }
-        for mut record in self.records.try_iter() {
-            if matches!(record.kind, RecordKind::Verb | RecordKind::Cm) && record.site.is_unknown() {
-                record.site = self.site.clone();
-            }
-            self.environment.record(record);
-        }
+        self.records.try_iter().for_each(|record| self.environment.record(record));
     }
 }

@@ -29,17 +29,18 @@ pub const SYNOPSES: &[Synopsis] = &[
     synopsis("lid", "NODE/DEV/PORT LID", "Change the port's LID"),
     synopsis("gid", "NODE/DEV/PORT INDEX GID|none", "Change a slot of the GID table"),
     synopsis("pkey", "NODE/DEV/PORT INDEX PKEY", "Change a slot of the pkey table"),
-    synopsis("fail-verb", "WHERE VERB ERRNO", "Fail calls of a verb"),
+    synopsis("fail-verb", "WHERE VERB ERRNO", "Fail calls of a verb, or of rdma_cm"),
     synopsis("fail-request", "WHERE STATUS", "Complete send requests with an error"),
     synopsis("loss", "WHERE", "Lose datagrams"),
     synopsis("reorder", "WHERE", "Let the next datagram overtake"),
     synopsis("delay", "WHERE TIME", "Execute send requests, and read their buffers, that much later"),
     synopsis("cm-reject", "NODE|all", "Have the node's rdma_cm connection requests rejected"),
     synopsis("cm-timeout", "NODE|all", "Leave them unanswered"),
-    synopsis("clear", "", "Disarm fail-verb to cm-timeout, and cancel faults yet to start"),
+    synopsis("cm-disconnect", "NODE|all", "End its connections as soon as they are made"),
+    synopsis("clear", "", "Disarm fail-verb to cm-disconnect, and cancel faults yet to start"),
 ];
 
-const OPTIONS: [&str; 4] = ["--after", "--for", "--nth", "--rate"];
+const OPTIONS: [&str; 5] = ["--after", "--for", "--nth", "--rate", "--at"];
 
 /// The words of a line.
 pub fn split(line: &str) -> Vec<String> {
@@ -47,8 +48,8 @@ pub fn split(line: &str) -> Vec<String> {
 }
 
 /// Parts the values of [`OPTIONS`] from the other words.
-fn take_options(words: &[String]) -> Result<(Vec<&str>, [Option<&str>; 4]), Error> {
-    let (mut plain, mut options, mut words) = (Vec::new(), [None; 4], words.iter().map(String::as_str));
+fn take_options(words: &[String]) -> Result<(Vec<&str>, [Option<&str>; 5]), Error> {
+    let (mut plain, mut options, mut words) = (Vec::new(), [None; 5], words.iter().map(String::as_str));
     while let Some(word) = words.next() {
         if !word.starts_with("--") {
             plain.push(word);
@@ -69,7 +70,7 @@ fn take_options(words: &[String]) -> Result<(Vec<&str>, [Option<&str>; 4]), Erro
 
 /// Reads a fault, and checks it against a topology.
 pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
-    let (plain, [after, lasting, nth, rate]) = take_options(words)?;
+    let (plain, [after, lasting, nth, rate, step]) = take_options(words)?;
     let (name, arguments) = plain.split_first().map_or(("", &[][..]), |(name, arguments)| (*name, arguments));
     let kind = SYNOPSES.iter().find(|kind| kind.name.eq_ignore_ascii_case(name));
     let kind = kind.ok_or_else(|| values::unknown("fault", name, SYNOPSES.iter().map(|kind| kind.name)))?;
@@ -82,9 +83,14 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
         (None, Some(rate)) => Trigger::Chance(values::rate(rate)?),
         (None, None) => Trigger::Always,
     };
-    let fault = match effect(kind.name, arguments)? {
-        Some(Effect::Connection(_)) if arguments[0].contains('/') => {
-            return Err(Error(format!("{} strikes a node or all, not a device", kind.name)));
+    let effect = effect(kind.name, arguments, step)?;
+    if step.is_some() && !matches!(effect, Some(Effect::Connection(..))) {
+        return Err(Error(format!("{} takes no --at; that is for the cm- faults", kind.name)));
+    }
+    let fault = match effect {
+        Some(Effect::Connection(..) | Effect::FailCmCall(..)) if arguments[0].contains('/') => {
+            let what = arguments.get(1).map_or(kind.name.into(), |call| format!("{} {call}", kind.name));
+            return Err(Error(format!("{what} strikes a node or all, not a device")));
         }
         Some(effect) => Fault::Rule(Rule { scope: values::scope(arguments[0], topology)?, effect, trigger }),
         None if trigger != Trigger::Always => {
@@ -102,15 +108,19 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
     })
 }
 
-fn effect(name: &str, arguments: &[&str]) -> Result<Option<Effect>, Error> {
+fn effect(name: &str, arguments: &[&str], step: Option<&str>) -> Result<Option<Effect>, Error> {
+    if let Some(&fault) = Injected::ALL.iter().find(|fault| fault.name() == name) {
+        return Ok(Some(Effect::Connection(fault, values::step(fault, step)?)));
+    }
     Ok(Some(match name {
-        "fail-verb" => Effect::FailVerb(values::verb(arguments[1])?, values::errno(arguments[2])?),
+        "fail-verb" => match values::cm_call(arguments[1]) {
+            Some(call) => Effect::FailCmCall(call, values::errno(arguments[2])?),
+            None => Effect::FailVerb(values::verb(arguments[1])?, values::errno(arguments[2])?),
+        },
         "fail-request" => Effect::FailRequest(values::status(arguments[1])?),
         "loss" => Effect::Loss,
         "reorder" => Effect::Reorder,
         "delay" => Effect::Delay(values::duration(arguments[1])?),
-        "cm-reject" => Effect::Connection(Injected::Reject),
-        "cm-timeout" => Effect::Connection(Injected::Timeout),
         _ => return Ok(None),
     }))
 }

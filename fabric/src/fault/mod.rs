@@ -1,13 +1,18 @@
 //! Faults: what can go wrong on demand. The command line, topology files and the Rust API all use the same words.
 
+mod census;
 mod grammar;
+mod handshake;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::time::Duration;
 
+pub use census::{Census, Occasion, Place};
 pub use grammar::{SYNOPSES, Synopsis, parse, split};
+pub use handshake::{CmCall, Injected, Step};
+pub use values::duration;
 
 use crate::address::{Gid, Lid, Pkey};
 use crate::topology::{DeviceId, NodeId, PortId};
@@ -79,20 +84,12 @@ impl Scope {
 pub enum Effect {
     /// With this errno.
     FailVerb(Verb, i32),
+    FailCmCall(CmCall, i32),
     FailRequest(WcStatus),
     Loss,
     Reorder,
     Delay(Duration),
-    Connection(Injected),
-}
-
-/// A fault that applies to one connection request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Injected {
-    /// The peer rejects it.
-    Reject,
-    /// The peer never answers.
-    Timeout,
+    Connection(Injected, Step),
 }
 
 /// Which of the operations in its scope a rule strikes.

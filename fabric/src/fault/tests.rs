@@ -55,8 +55,8 @@ fn each_fault_reads_as_what_it_says() {
         ("loss all --rate=25%", rule(Scope::All, Effect::Loss, Trigger::Chance(0.25))),
         ("--rate 0.5 reorder a", rule(Scope::Node(a), Effect::Reorder, Trigger::Chance(0.5))),
         ("delay b 2ms", rule(Scope::Node(b), Effect::Delay(Duration::from_millis(2)), Trigger::Always)),
-        ("cm-reject a", rule(Scope::Node(a), Effect::Connection(Injected::Reject), Trigger::Always)),
-        ("cm-timeout all", rule(Scope::All, Effect::Connection(Injected::Timeout), Trigger::Always)),
+        ("cm-reject a", rule(Scope::Node(a), Effect::Connection(Injected::Reject, Step::Connect), Trigger::Always)),
+        ("cm-timeout all", rule(Scope::All, Effect::Connection(Injected::Timeout, Step::Connect), Trigger::Always)),
         ("clear", Fault::Clear),
     ];
     for (line, fault) in &cases {

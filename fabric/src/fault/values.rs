@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{Error, Scope};
+use super::{CmCall, Error, Injected, Scope, Step};
 use crate::address::Gid;
 use crate::topology::{DeviceId, NodeId, PortId, Topology};
 use crate::verbs::{Verb, WcStatus};
@@ -69,6 +69,7 @@ pub fn number(what: &str, word: &str, range: std::ops::RangeInclusive<u64>) -> R
     number.ok().filter(|number| range.contains(number)).ok_or_else(refusal)
 }
 
+/// A time with its unit, like `20ms`.
 pub fn duration(word: &str) -> Result<Duration, Error> {
     let units = [("ms", 1e-3), ("us", 1e-6), ("µs", 1e-6), ("s", 1.0), ("min", 60.0), ("m", 60.0)];
     let seconds = units.iter().find_map(|(unit, size)| Some(word.strip_suffix(unit)?.parse::<f64>().ok()? * size));
@@ -102,7 +103,19 @@ fn is_named(word: &str, prefix: &str, name: &str) -> bool {
 
 pub fn verb(word: &str) -> Result<Verb, Error> {
     let found = Verb::ALL.iter().copied().find(|verb| is_named(word, "ibv_", verb.name()));
-    found.ok_or_else(|| unknown("verb", word, Verb::ALL.iter().map(|verb| verb.name())))
+    let choices = Verb::ALL.iter().map(|verb| verb.name()).chain(CmCall::ALL.iter().map(|call| call.name()));
+    found.ok_or_else(|| unknown("verb", word, choices))
+}
+
+pub fn cm_call(word: &str) -> Option<CmCall> {
+    CmCall::ALL.iter().copied().find(|call| is_named(word, "", call.name()))
+}
+
+/// The step that `--at` names, or the fault's usual one.
+pub fn step(fault: Injected, word: Option<&str>) -> Result<Step, Error> {
+    let Some(word) = word else { return Ok(fault.steps()[0]) };
+    let found = fault.steps().iter().copied().find(|step| step.name().eq_ignore_ascii_case(word));
+    found.ok_or_else(|| unknown(&format!("step of {fault}"), word, fault.steps().iter().map(|step| step.name())))
 }
 
 pub fn status(word: &str) -> Result<WcStatus, Error> {

@@ -127,9 +127,10 @@ impl Allocator {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
+    use crate::shm::atomic::AtomicU64;
 
     #[test]
     fn a_block_larger_than_a_segment_is_mapped_whole() {

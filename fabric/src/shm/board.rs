@@ -1,12 +1,12 @@
 //! What the whole fabric shares: the kernel's notices, the port counters and the locks of atomic operations.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use serde::{Deserialize, Serialize};
 
 use super::ContextId;
+use super::atomic::AtomicU64;
 use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice, pack, unpack};
 use crate::verbs::{Verb, VerbSet};
 

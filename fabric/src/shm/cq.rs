@@ -3,11 +3,11 @@
 //! A completion's details are written into its request's own slot first. One compare-and-swap then publishes it, so a
 //! producer that dies or stops at any instruction leaves no gap and holds up no other.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use serde::{Deserialize, Serialize};
 
+use super::atomic::AtomicU64;
 use super::mapping::{Ref, Shared, Slice, prefetch_for_write};
 use super::{Arena, ContextId, Trigger};
 use crate::ids::CqId;
@@ -66,6 +66,8 @@ struct Control {
     trigger: Trigger,
     /// The entries that the program has polled.
     released: AtomicU64,
+    /// Set while a survey waits to hear that the queue is polled in vain.
+    asked: AtomicU64,
 }
 
 // SAFETY: atomics alone.
@@ -182,6 +184,22 @@ impl CompletionRing {
         if (count as i64) < 0 {
             self.control.producers.released_before.store(count, Release);
         }
+    }
+
+    /// What [`Self::release`] last said.
+    pub fn polled(&self) -> u64 {
+        self.control.released.load(Acquire)
+    }
+
+    /// Asks the next thread that finds the queue empty to say so. Supervisor only.
+    pub fn ask_poller(&self) {
+        self.control.asked.store(1, Relaxed);
+    }
+
+    /// Whether that was asked, once for each asking.
+    #[inline]
+    pub fn take_question(&self) -> bool {
+        self.control.asked.load(Relaxed) != 0 && self.control.asked.swap(0, Relaxed) != 0
     }
 
     /// About how many entries the program has yet to poll.

@@ -5,8 +5,8 @@
 //! always sees the other, and neither ever blocks.
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::atomic::{AtomicU32, AtomicU64};
 use super::mapping::{Shared, pack, unpack};
 use super::{Claim, keys};
 use crate::address::Key;

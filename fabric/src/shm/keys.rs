@@ -1,8 +1,8 @@
 //! A context's table of memory keys. The kernel writes it; whoever executes a request reads it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
+use super::atomic::{AtomicU64, fence};
 use super::mapping::{Ref, Shared, pack, unpack};
 use super::{Allocator, Arena, ContextId, Header, Span};
 use crate::address::{Key, Qpn};

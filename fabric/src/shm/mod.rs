@@ -5,12 +5,15 @@
 //! memory itself.
 
 mod arena;
+pub(crate) mod atomic;
 mod board;
 mod cq;
 mod header;
 mod keys;
 mod mapping;
 mod memory;
+#[cfg(test)]
+mod models;
 mod rq;
 mod sq;
 mod trigger;

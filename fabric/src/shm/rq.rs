@@ -4,10 +4,10 @@
 //! buffers, writes the outcome beside it and publishes a completion. The slot is free again once that is polled.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
+use super::atomic::{AtomicU32, AtomicU64};
 use super::mapping::{
     Hint, Ref, Shared, Slice, load_bytes, load_sge, pack, prefetch_for_write, store_bytes, store_list, unpack,
 };

@@ -1,11 +1,11 @@
 //! A send queue: the owner appends requests, and either the owner or the kernel executes them, in order.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
 use super::Arena;
+use super::atomic::{AtomicU32, AtomicU64};
 use super::mapping::{Ref, Shared, Slice, load_bytes, load_sge, pack, store_bytes, store_list, unpack};
 use crate::address::{Key, Psn, Qpn};
 use crate::verbs::{Completion, Destination, Opcode, PathId, SendFlags, Sge, WcStatus, Work};
@@ -29,6 +29,7 @@ struct Control {
     posted: AtomicU32,
     executed: AtomicU32,
     psn: AtomicU32,
+    retired: AtomicU32,
 }
 
 // SAFETY: atomics alone.
@@ -178,6 +179,18 @@ impl SendQueue {
     pub fn pending(&self) -> (u32, u32) {
         let (first, end) = (self.control.executed.load(Acquire), self.control.posted.load(SeqCst));
         (first, if end.wrapping_sub(first) > self.spec.capacity { first } else { end })
+    }
+
+    /// The position after the last request whose completion was polled. Only that frees a slot.
+    #[inline]
+    pub fn retired(&self) -> u32 {
+        self.control.retired.load(Acquire)
+    }
+
+    /// Owner only.
+    #[inline]
+    pub fn retire(&self, end: u32) {
+        self.control.retired.store(end, Release);
     }
 
     /// The requests that are posted and not executed.

@@ -3,14 +3,14 @@
 //! A producer that disarms a queue then tells the kernel, and can be stopped in between. So the event is first written
 //! down as owed, and the next producer from another context tells the kernel too.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::ContextId;
+use super::atomic::AtomicU64;
 use super::mapping::{pack, unpack};
 
 /// Which completions raise an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Arming {
     Solicited = 1,
     Any = 2,
@@ -27,6 +27,11 @@ pub struct Trigger(AtomicU64);
 impl Trigger {
     pub fn arm(&self, arming: Arming) {
         self.0.fetch_or(arming as u64, SeqCst);
+    }
+
+    pub fn arming(&self) -> Option<Arming> {
+        let state = unpack(self.0.load(SeqCst)).1;
+        [Arming::Any, Arming::Solicited].into_iter().find(|arming| state & *arming as u32 != 0)
     }
 
     /// Notes a completion. If this is true, `producer` must tell the kernel.

@@ -49,7 +49,7 @@ macro_rules! coded {
         }
     };
 }
-use coded;
+pub(crate) use coded;
 
 /// The names of a set of flags, joined by `|`.
 pub fn flag_names<F: bitflags::Flags>(flags: &F) -> String {

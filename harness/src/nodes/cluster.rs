@@ -9,7 +9,7 @@ use fabric::topology::{NodeId, Topology};
 use super::directory::{self, Directory};
 use super::error::{Context, Error, Result};
 use super::keeper::{Keeper, Order};
-use super::{Invocation, Isolation, Site, launch, processes};
+use super::{Invocation, Isolation, Limit, Site, launch, processes};
 use crate::supervisor::{Config, NodeChange, NodeObserver, Options, Report, Supervisor};
 
 /// What a fabric is started from.
@@ -100,8 +100,8 @@ impl Cluster {
     ///
     /// # Errors
     /// If the node is unknown or can't be set up.
-    pub fn run(&self, node: &str, invocation: Invocation) -> Result<ExitStatus> {
-        launch::through_keeper(self.site.directory(), node, invocation, &self.site.environment(node)?)
+    pub fn run(&self, node: &str, invocation: Invocation, limit: Option<Limit<'_>>) -> Result<ExitStatus> {
+        launch::through_keeper(self.site.directory(), node, invocation, &self.site.environment(node)?, limit)
     }
 
     /// Ends the fabric, and says what its supervisor saw.

@@ -9,6 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
 use std::{env, mem, ptr};
 
 use fabric::control::wire;
@@ -189,12 +190,19 @@ pub(super) fn hold_signals() -> SigSet {
     signals
 }
 
+/// How long a command may run, and what to do before it is killed for that.
+pub struct Limit<'a> {
+    pub time: Duration,
+    pub last_look: &'a mut dyn FnMut(),
+}
+
 /// Has the keeper of the fabric in `directory` run a command, forwards signals to it, and waits for its end.
 pub(super) fn through_keeper(
     directory: &Path,
     node: &str,
     mut invocation: Invocation,
     environment: &Environment,
+    limit: Option<Limit<'_>>,
 ) -> Result<ExitStatus> {
     for (name, value) in environment.changes.iter().cloned() {
         match value {
@@ -210,7 +218,8 @@ pub(super) fn through_keeper(
     let started = rendezvous::receive::<Result<Started>>(&keeper).map_err(ended)??;
     // What the terminal sent before the command existed did not reach it.
     let mut terminal_reaches_it = false;
-    loop {
+    let deadline = limit.as_ref().map(|limit| Instant::now() + limit.time);
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
         while let Ok(Some(info)) = signals.read_signal() {
             let number = info.ssi_signo as i32;
             let typed = info.ssi_code == libc::SI_KERNEL && FROM_TERMINAL.iter().any(|&s| s as i32 == number);
@@ -219,10 +228,13 @@ pub(super) fn through_keeper(
             }
         }
         terminal_reaches_it = started.in_callers_group;
-        if rendezvous::wait_for_any([keeper.as_fd(), signals.as_fd()])[0] {
+        if rendezvous::wait_until([keeper.as_fd(), signals.as_fd()], deadline)[0] {
             return rendezvous::receive(&keeper).map(ExitStatus::from_raw).map_err(ended);
         }
     }
+    limit.into_iter().for_each(|limit| (limit.last_look)());
+    // The keeper kills a command whose caller hangs up.
+    Ok(ExitStatus::from_raw(libc::SIGKILL))
 }
 
 fn send(keeper: BorrowedFd<'_>, node: &str, invocation: Invocation) -> nix::Result<()> {

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use cluster::{Cluster, Plan};
 pub use environment::{Environment, SSH_NAME, preload_list};
 pub use error::Error;
-pub use launch::{Invocation, replace_process};
+pub use launch::{Invocation, Limit, replace_process};
 pub use site::Site;
 
 /// How the nodes of a fabric are kept apart.

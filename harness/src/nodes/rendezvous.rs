@@ -1,11 +1,12 @@
 //! The sockets through which the harness's own processes find each other, in a fabric's directory.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
+use std::time::Instant;
 
 use fabric::control::wire;
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use serde::de::DeserializeOwned;
 
@@ -47,8 +48,17 @@ pub(super) fn receive<T: DeserializeOwned>(connection: &OwnedFd) -> nix::Result<
 }
 
 /// Waits until some of `sources` can be read or have hung up, and says which.
-pub(super) fn wait_for_any<'a>(sources: impl IntoIterator<Item = std::os::fd::BorrowedFd<'a>>) -> Vec<bool> {
+pub(super) fn wait_for_any<'a>(sources: impl IntoIterator<Item = BorrowedFd<'a>>) -> Vec<bool> {
+    wait_until(sources, None)
+}
+
+/// As [`wait_for_any`], but no longer than until `deadline`.
+pub(super) fn wait_until<'a>(
+    sources: impl IntoIterator<Item = BorrowedFd<'a>>,
+    deadline: Option<Instant>,
+) -> Vec<bool> {
     let mut sources: Vec<_> = sources.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-    while poll(&mut sources, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+    while ppoll(&mut sources, left(), None) == Err(Errno::EINTR) {}
     sources.iter().map(|source| source.any().unwrap_or(true)).collect()
 }

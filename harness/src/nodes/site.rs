@@ -133,7 +133,7 @@ impl Site {
     pub fn execute(&self, node: &str, invocation: Invocation) -> Result<ExitStatus> {
         let environment = self.environment(node)?;
         match self.isolation() {
-            Isolation::Mount => launch::through_keeper(&self.directory, node, invocation, &environment),
+            Isolation::Mount => launch::through_keeper(&self.directory, node, invocation, &environment, None),
             Isolation::Preload => {
                 let mut command: Command = invocation.command();
                 environment.apply(&mut command);

@@ -13,13 +13,13 @@ mod trace;
 mod trees;
 
 use std::cell::RefCell;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
+use std::{fs, io};
 
 use fabric::emulator::{Emulator, Settings};
 use fabric::topology::{NodeId, Topology};
@@ -29,7 +29,7 @@ use self::explain::Explainer;
 use self::log::Stderr;
 pub use self::outlet::Outlet;
 use self::replies::Replies;
-pub use self::report::Report;
+pub use self::report::{Calls, Located, Report};
 use self::server::Server;
 use self::surroundings::Surroundings;
 use self::throttle::Throttle;
@@ -45,6 +45,10 @@ pub struct Options {
     pub explain_all: bool,
     /// Have programs say where they make their calls, as `explain` and `strict` do too.
     pub call_sites: bool,
+    /// Hear of crashes in the programs, with their call sites.
+    pub crashes: bool,
+    /// Count the calls that a fault could strike.
+    pub census: bool,
     /// Record events in this file.
     pub trace: Option<PathBuf>,
     /// Look for misuse that hardware lets pass by luck.
@@ -86,6 +90,7 @@ pub struct Config {
 /// A running supervisor, on a thread of its own. Dropping it stops the fabric.
 pub struct Supervisor {
     stop: Arc<EventFd>,
+    crashes: PathBuf,
     thread: Option<JoinHandle<io::Result<fabric::emulator::Report>>>,
     _aliases: Option<fabric::loopback::Reservation>,
 }
@@ -95,6 +100,10 @@ impl Supervisor {
     pub fn start(config: Config) -> io::Result<Self> {
         let preload = config.isolation == "preload";
         let aliases = preload.then(|| fabric::loopback::reserve(&config.directory, &config.topology)).transpose()?;
+        let crashes = config.directory.join(fabric::crash::FILE_NAME);
+        if config.options.crashes {
+            fs::write(&crashes, "")?;
+        }
         let listener = server::listen(&config.directory)?;
         let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (started, outcome) = mpsc::channel();
@@ -111,7 +120,7 @@ impl Supervisor {
         if outcome.recv().is_err() {
             return Err(report::outcome(thread.join()).err().unwrap_or_else(|| io::ErrorKind::Other.into()));
         }
-        Ok(Self { stop, thread: Some(thread), _aliases: aliases })
+        Ok(Self { stop, crashes, thread: Some(thread), _aliases: aliases })
     }
 
     /// Stops the fabric.
@@ -121,7 +130,8 @@ impl Supervisor {
 
     fn join(&mut self) -> Report {
         let _ = self.stop.write(1);
-        self.thread.take().map(|thread| Report::new(report::outcome(thread.join()))).unwrap_or_default()
+        let crashes = fs::read_to_string(&self.crashes).unwrap_or_default();
+        self.thread.take().map(|thread| Report::new(report::outcome(thread.join()), &crashes)).unwrap_or_default()
     }
 }
 
@@ -138,9 +148,10 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         explain: options.explain || options.explain_all,
         trace: options.trace.is_some(),
         strict: options.strict,
+        census: options.census,
         seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
     };
-    let replies = Replies::new(settings.explain || settings.strict || options.call_sites)?;
+    let replies = Replies::new(settings.explain || settings.strict || options.call_sites || options.crashes)?;
     let trees = Rc::new(RefCell::new(Trees::new(directory)));
     let environment = Surroundings {
         trees: Rc::clone(&trees),

@@ -45,6 +45,13 @@ impl Pipe for EventPipe {
         unread
     }
 
+    fn is_empty(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: FIONREAD writes one integer, and either end of a pipe answers it.
+        unsafe { libc::ioctl(self.writer.as_raw_fd(), libc::FIONREAD, &mut bytes) };
+        bytes == 0
+    }
+
     fn has_reader(&self) -> bool {
         let mut polled = [PollFd::new(self.writer.as_fd(), PollFlags::empty())];
         poll(&mut polled, PollTimeout::ZERO) != Ok(1)

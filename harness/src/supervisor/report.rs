@@ -2,6 +2,7 @@
 
 use std::{io, thread};
 
+use fabric::fault::Place;
 use serde::{Deserialize, Serialize};
 
 use crate::symbols::Symbols;
@@ -17,17 +18,56 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// Why the supervisor ended early. Its findings are lost then, so the run fails.
     pub failure: Option<String>,
+    /// The places in the code that each line of `misuse` names.
+    pub misuse_places: Vec<String>,
+    pub crashes: Vec<Located>,
+    /// The call that a fault on single operations struck first.
+    pub struck: Option<Located>,
+    /// The census, if one was taken.
+    pub calls: Vec<Calls>,
+}
+
+/// Words that name a place in a program.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Located {
+    /// With the callers of the place.
+    pub text: String,
+    /// The place alone.
+    pub innermost: String,
+}
+
+impl Located {
+    fn new(symbols: &mut Symbols, text: impl ToString) -> Self {
+        let text = text.to_string();
+        Self { text: symbols.expand(&text), innermost: symbols.innermost(&text) }
+    }
+}
+
+/// A place that the census found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Calls {
+    pub place: Place,
+    pub located: Located,
 }
 
 impl Report {
-    pub(super) fn new(outcome: io::Result<fabric::emulator::Report>) -> Self {
+    pub(super) fn new(outcome: io::Result<fabric::emulator::Report>, crashes: &str) -> Self {
         let seen = match outcome {
             Ok(seen) => seen,
             Err(error) => return Self { failure: Some(format!("the supervisor failed: {error}")), ..Self::default() },
         };
-        let mut symbols = Symbols::default();
-        let mut expand = |lines: Vec<String>| lines.iter().map(|line| symbols.expand(line)).collect();
-        Self { seed: seen.seed, misuse: expand(seen.misuse), warnings: expand(seen.warnings), failure: None }
+        let symbols = &mut Symbols::default();
+        let calls = seen.places.into_iter().map(|place| Calls { located: Located::new(symbols, &place.site), place });
+        Self {
+            calls: calls.collect(),
+            seed: seen.seed,
+            misuse: seen.misuse.iter().map(|line| symbols.expand(line)).collect(),
+            misuse_places: seen.misuse.iter().map(|line| symbols.innermost(line)).collect(),
+            warnings: seen.warnings.iter().map(|line| symbols.expand(line)).collect(),
+            crashes: crashes.lines().map(|line| Located::new(symbols, line)).collect(),
+            struck: seen.struck.map(|site| Located::new(symbols, site)),
+            failure: None,
+        }
     }
 }
 

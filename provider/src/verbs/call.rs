@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fabric::VerbError;
 use fabric::client::Context;
 use fabric::control::wire::Uncancellable;
-use fabric::control::{EventCounts, Handle, Kind};
+use fabric::control::{Doorbell, EventCounts, Handle, Kind, Unacknowledged};
 use fabric::verbs::Verb;
 
 use super::context::client;
@@ -96,11 +96,13 @@ pub unsafe fn destroy_with_events<P: Public>(
     public: *mut P,
     kind: Kind,
     handle: u32,
-    acknowledged: impl FnOnce(EventCounts),
+    acknowledged: impl FnOnce(&Context, EventCounts),
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        destroy_by(context, public, kind, handle, |client, handle| client.destroy(kind, handle).map(acknowledged))
+        destroy_by(context, public, kind, handle, |client, handle| {
+            client.destroy(kind, handle).map(|events| acknowledged(client, events))
+        })
     }
 }
 
@@ -110,24 +112,47 @@ pub unsafe fn destroy_with_events<P: Public>(
 /// As for [`destroy_with_events`].
 pub unsafe fn destroy<P: Public>(context: *mut sys::ibv_context, public: *mut P, kind: Kind, handle: u32) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { destroy_with_events(context, public, kind, handle, |_| {}) }
+    unsafe { destroy_with_events(context, public, kind, handle, |_, _| {}) }
 }
 
-/// Waits on an object's condition until the program has acknowledged its events, as every provider does.
-///
-/// # Safety
-/// The pointers are the fields of one live object.
-pub unsafe fn await_acknowledgements(
-    mutex: *mut sys::pthread_mutex_t,
-    condition: *mut sys::pthread_cond_t,
-    counters: &[(*const u32, u32)],
-) {
-    // SAFETY: the caller's promise; libibverbs changes the counters under this mutex.
-    unsafe {
-        libc::pthread_mutex_lock(mutex.cast());
-        while counters.iter().any(|(acknowledged, read)| acknowledged.read_volatile() != *read) {
-            libc::pthread_cond_wait(condition.cast(), mutex.cast());
+/// Where libibverbs counts an object's acknowledged events.
+pub struct Acknowledgements {
+    pub mutex: *mut sys::pthread_mutex_t,
+    pub condition: *mut sys::pthread_cond_t,
+    pub completion: Option<*const u32>,
+    pub asynchronous: *const u32,
+}
+
+impl Acknowledgements {
+    /// Waits until the program has acknowledged the events that it `read`, as every provider does. The supervisor
+    /// hears of a wait, for the report of a hang.
+    ///
+    /// # Safety
+    /// The pointers are the fields of one live object.
+    pub unsafe fn wait(self, client: &Context, kind: Kind, name: impl std::fmt::Display, read: EventCounts) {
+        // SAFETY: the caller's promise; libibverbs changes the counters under the mutex, which is held for each call.
+        let owed = || unsafe {
+            EventCounts {
+                completion: read.completion.wrapping_sub(self.completion.map_or(0, |count| count.read_volatile())),
+                asynchronous: read.asynchronous.wrapping_sub(self.asynchronous.read_volatile()),
+            }
+        };
+        let mut told = EventCounts::default();
+        // SAFETY: the caller's promise.
+        unsafe { libc::pthread_mutex_lock(self.mutex.cast()) };
+        loop {
+            let events = owed();
+            if std::mem::replace(&mut told, events) != events {
+                let (object, verb) = (format!("{} {name}", kind.name()), kind.destructor());
+                client.tell_of_wait(Doorbell::Unacknowledged(Unacknowledged { object, verb, events }));
+            }
+            if events == EventCounts::default() {
+                break;
+            }
+            // SAFETY: the caller's promise, and this thread holds the mutex.
+            unsafe { libc::pthread_cond_wait(self.condition.cast(), self.mutex.cast()) };
         }
-        libc::pthread_mutex_unlock(mutex.cast());
+        // SAFETY: this thread holds the mutex.
+        unsafe { libc::pthread_mutex_unlock(self.mutex.cast()) };
     }
 }

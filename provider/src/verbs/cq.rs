@@ -70,12 +70,14 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
 pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: see the module.
     unsafe {
-        call::destroy_with_events((*cq).context, cq, Kind::Cq, (*cq).handle, |events| {
-            let counters = [
-                (&raw const (*cq).comp_events_completed, events.completion),
-                (&raw const (*cq).async_events_completed, events.asynchronous),
-            ];
-            call::await_acknowledgements(&raw mut (*cq).mutex, &raw mut (*cq).cond, &counters);
+        call::destroy_with_events((*cq).context, cq, Kind::Cq, (*cq).handle, |client, events| {
+            let counts = call::Acknowledgements {
+                mutex: &raw mut (*cq).mutex,
+                condition: &raw mut (*cq).cond,
+                completion: Some(&raw const (*cq).comp_events_completed),
+                asynchronous: &raw const (*cq).async_events_completed,
+            };
+            counts.wait(client, Kind::Cq, (*cq).handle, events);
         })
     }
 }

@@ -272,9 +272,14 @@ pub unsafe extern "C" fn query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: sys::
 pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: see the module.
     unsafe {
-        call::destroy_with_events((*qp).context, qp, Kind::Qp, (*qp).handle, |events| {
-            let counters = [(&raw const (*qp).events_completed, events.asynchronous)];
-            call::await_acknowledgements(&raw mut (*qp).mutex, &raw mut (*qp).cond, &counters);
+        call::destroy_with_events((*qp).context, qp, Kind::Qp, (*qp).handle, |client, events| {
+            let counts = call::Acknowledgements {
+                mutex: &raw mut (*qp).mutex,
+                condition: &raw mut (*qp).cond,
+                completion: None,
+                asynchronous: &raw const (*qp).events_completed,
+            };
+            counts.wait(client, Kind::Qp, Qpn((*qp).qp_num), events);
         })
     }
 }

@@ -110,9 +110,14 @@ pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_i
 pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: see the module.
     unsafe {
-        call::destroy_with_events((*srq).context, srq, Kind::Srq, (*srq).handle, |events| {
-            let counters = [(&raw const (*srq).events_completed, events.asynchronous)];
-            call::await_acknowledgements(&raw mut (*srq).mutex, &raw mut (*srq).cond, &counters);
+        call::destroy_with_events((*srq).context, srq, Kind::Srq, (*srq).handle, |client, events| {
+            let counts = call::Acknowledgements {
+                mutex: &raw mut (*srq).mutex,
+                condition: &raw mut (*srq).cond,
+                completion: None,
+                asynchronous: &raw const (*srq).events_completed,
+            };
+            counts.wait(client, Kind::Srq, (*srq).handle, events);
         })
     }
 }

@@ -115,11 +115,67 @@ fn an_injected_fault_takes_one_request_and_the_listener_never_sees_it() {
         [(Injected::Reject, EventKind::Rejected, 28), (Injected::Timeout, EventKind::Unreachable, -ETIMEDOUT)]
     {
         let client = world.client(SERVER);
-        world.kernel.fault = Some(fault);
+        world.kernel.fault = Some((fault, Step::Connect));
         world.connect(client);
         world.partition(false);
         world.wait(SILENCE);
         world.expect_failure(client, kind, status, "injected");
         world.expect_nothing(listener);
+    }
+}
+
+#[test]
+fn an_injected_time_out_loses_one_resolution() {
+    let mut world = World::new("ib-pair");
+    let client = world.socket(NODE2, PortSpace::Tcp);
+    for (step, action, failure, success) in [
+        (Step::Address, resolving(None, at(SERVER)), EventKind::AddrError, EventKind::AddrResolved),
+        (Step::Route, Action::ResolveRoute { timeout_ms: TIMEOUT_MS }, EventKind::RouteError, EventKind::RouteResolved),
+    ] {
+        world.kernel.fault = Some((Injected::Timeout, step));
+        world.act(client, action.clone());
+        world.expect_nothing(client);
+        world.wait(SILENCE);
+        world.expect_failure(client, failure, -ETIMEDOUT, "injected");
+        world.act(client, action);
+        world.expect(client, success);
+    }
+}
+
+#[test]
+fn both_ends_hear_of_a_fault_after_the_request() {
+    use EventKind::{ConnectError, ConnectResponse, Disconnected, Established, Rejected, Unreachable};
+    let cases: [(_, _, _, &[EventKind], &[EventKind]); 6] = [
+        ("ib-pair", Injected::Reject, Step::Accept, &[ConnectError], &[Rejected]),
+        ("ib-pair", Injected::Timeout, Step::Accept, &[Unreachable], &[Unreachable]),
+        ("ib-pair", Injected::Disconnect, Step::Accept, &[ConnectResponse, Disconnected], &[Disconnected]),
+        ("iwarp-pair", Injected::Disconnect, Step::Accept, &[Established, Disconnected], &[Established, Disconnected]),
+        ("roce-pair", Injected::Timeout, Step::Establish, &[ConnectResponse, Rejected], &[Unreachable]),
+        (
+            "roce-pair",
+            Injected::Disconnect,
+            Step::Establish,
+            &[ConnectResponse, Disconnected],
+            &[Established, Disconnected],
+        ),
+    ];
+    for (fixture, fault, step, active, passive) in cases {
+        let mut world = World::new(fixture);
+        let (listener, client) = (world.listener(SERVER), world.client(SERVER));
+        world.kernel.fault = Some((fault, step));
+        world.connect(client);
+        let (server, _) = world.request(listener);
+        world.accept(server);
+        let mut heard = [Vec::new(), Vec::new()];
+        for _ in 0..3 {
+            for (end, heard) in [client, server].into_iter().zip(&mut heard) {
+                heard.extend(world.poll(end.file).map(|event| event.kind));
+            }
+            if heard[0] == [ConnectResponse] {
+                world.act(client, Action::Establish);
+            }
+            world.wait(SILENCE);
+        }
+        assert_eq!(heard, [active, passive], "{fault} at {step} on {fixture}");
     }
 }

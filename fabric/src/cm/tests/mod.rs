@@ -12,6 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::fault::{Injected, Step};
 use crate::network::{Network, Partition};
 use crate::topology::{PortId, PortState, Topology};
 use crate::topology_file;
@@ -29,7 +30,7 @@ struct Kernel {
     bytes: BTreeMap<FileId, u32>,
     /// The iWARP queue pairs that are connected.
     streams: BTreeSet<(PortId, Qpn)>,
-    fault: Option<Injected>,
+    fault: Option<(Injected, Step)>,
     last_cause: String,
 }
 
@@ -61,8 +62,8 @@ impl Host for Kernel {
         self.streams.remove(&(port, qpn));
     }
 
-    fn injected(&mut self, _node: NodeId) -> Option<Injected> {
-        self.fault.take()
+    fn injected(&mut self, _node: NodeId, step: Step) -> Option<Injected> {
+        self.fault.take_if(|(_, at)| *at == step).map(|(fault, _)| fault)
     }
 
     fn record(&mut self, _node: NodeId, _id: u32, event: &str, status: i32, cause: Option<&str>) {

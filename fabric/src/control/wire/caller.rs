@@ -17,7 +17,7 @@ use super::incoming::Postscript;
 use super::{Claim, Mailbox, Uncancellable, receive, send, with_address};
 use crate::control::{FileKind, Reply, Request, SOCKET_NAME};
 use crate::site::{self, CallSite};
-use crate::{BUILD_ID, VerbError, verb_error};
+use crate::{BUILD_ID, VerbError, crash, verb_error};
 
 /// How often a caller that waits at the mailbox looks whether the supervisor lives.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -148,6 +148,9 @@ impl Connection {
                 Err(Errno::EINTR) => {}
                 result => break result.map_err(unreachable)?,
             }
+        }
+        if kind != FileKind::Admin {
+            crash::report_to(directory);
         }
         let hello = Request::Hello { build: BUILD_ID.into(), kind, node: node.into() };
         let (_, mut descriptors) = call_with(fd.as_fd(), &hello, &[])?;

@@ -6,12 +6,12 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
+use crate::shm::atomic::{AtomicU32, AtomicU64};
 use crate::shm::{Mapping, Ref, Shared, create_file, load_bytes, store_bytes};
 
 const SLOTS: usize = 64;
@@ -76,7 +76,7 @@ impl Mailbox {
 
     /// Takes a free slot.
     pub(super) fn claim(&self) -> Option<Claim> {
-        static CLAIMS: AtomicU32 = AtomicU32::new(0);
+        static CLAIMS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
         let token = u64::from(std::process::id()) << 32 | u64::from(CLAIMS.fetch_add(1, Relaxed));
         let take = |slot: &Slot| slot.holder.compare_exchange(0, token, Acquire, Relaxed).is_ok();
         let claim = Claim { slot: self.0.slots.iter().position(take)? as u8, token };

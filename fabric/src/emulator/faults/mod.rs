@@ -32,8 +32,8 @@ pub enum Origin {
 }
 
 impl Faults {
-    pub fn new(seed: u64) -> Self {
-        Self { rules: Rules::new(seed), planned: Planned::default() }
+    pub fn new(rules: Rules) -> Self {
+        Self { rules, planned: Planned::default() }
     }
 
     /// Reads a fault in the words of `fakeverbs fault`, and plans it or gives what to do now.

@@ -5,8 +5,9 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::VerbError;
-use crate::fault::Injected;
-use crate::fault::{Effect, Rule, Trigger};
+use crate::emulator::journal::Sites;
+use crate::fault::{Census, CmCall, Effect, Injected, Occasion, Place, Rule, Step, Trigger};
+use crate::site::CallSite;
 use crate::topology::{DeviceId, NodeId};
 use crate::verbs::{Verb, WcStatus};
 
@@ -24,11 +25,24 @@ struct Armed {
     dice: FxHashMap<NodeId, fastrand::Rng>,
 }
 
+/// The call that a rule has struck.
+pub struct Strike {
+    pub pid: u32,
+    pub site: CallSite,
+}
+
 pub struct Rules {
+    sites: Sites,
+    census: Option<Census>,
+    first_strike: Option<Strike>,
     seed: u64,
     armed: Vec<Armed>,
     ever_armed: u64,
     random_rules: u64,
+}
+
+fn failure(errno: i32) -> Result<(), VerbError> {
+    Err(VerbError::new(errno, "a fault was injected"))
 }
 
 impl Armed {
@@ -47,8 +61,9 @@ impl Armed {
 }
 
 impl Rules {
-    pub fn new(seed: u64) -> Self {
-        Self { seed, armed: Vec::new(), ever_armed: 0, random_rules: 0 }
+    pub fn new(seed: u64, sites: Sites, takes_census: bool) -> Self {
+        let census = takes_census.then(Census::default);
+        Self { sites, census, first_strike: None, seed, armed: Vec::new(), ever_armed: 0, random_rules: 0 }
     }
 
     pub fn arm(&mut self, rule: Rule) -> RuleId {
@@ -64,6 +79,14 @@ impl Rules {
         self.armed.retain(|armed| id.is_some_and(|id| id != armed.id));
     }
 
+    pub fn first_strike(&self) -> Option<&Strike> {
+        self.first_strike.as_ref()
+    }
+
+    pub fn into_places(self) -> Vec<Place> {
+        self.census.map(Census::into_places).unwrap_or_default()
+    }
+
     pub fn used_chance(&self) -> bool {
         self.random_rules != 0
     }
@@ -76,11 +99,12 @@ impl Rules {
 
     /// The verbs that the supervisor must hear of for the rules to work.
     pub fn watched(&self) -> impl Iterator<Item = Verb> {
-        self.armed.iter().filter_map(|armed| match armed.rule.effect {
+        let counted = Verb::ALL.iter().copied().filter(|_| self.census.is_some());
+        counted.chain(self.armed.iter().filter_map(|armed| match armed.rule.effect {
             Effect::FailVerb(verb, _) => Some(verb),
             Effect::FailRequest(_) | Effect::Loss | Effect::Reorder | Effect::Delay(_) => Some(Verb::PostSend),
-            Effect::Connection(_) => None,
-        })
+            Effect::Connection(..) | Effect::FailCmCall(..) => None,
+        }))
     }
 
     /// Counts an occasion for each rule that `select` takes, and gives what the first that strikes does.
@@ -90,7 +114,16 @@ impl Rules {
             let struck = select(armed.rule.effect).filter(|_| armed.strikes(self.seed, node));
             first = first.or(struck);
         }
+        if first.is_some() && self.first_strike.is_none() {
+            self.first_strike = Some(Strike { pid: self.sites.process(), site: self.sites.current() });
+        }
         first
+    }
+
+    fn count(&mut self, node: NodeId, occasion: Occasion) {
+        if let Some(census) = &mut self.census {
+            census.count(node, occasion, &self.sites.current());
+        }
     }
 
     fn strike_device<T>(&mut self, device: DeviceId, select: impl Fn(Effect) -> Option<T>) -> Option<T> {
@@ -98,12 +131,22 @@ impl Rules {
     }
 
     pub fn fail_verb(&mut self, device: DeviceId, verb: Verb) -> Result<(), VerbError> {
+        self.count(device.node, Occasion::Verb(verb));
         let select =
             |effect| if let Effect::FailVerb(named, errno) = effect { (named == verb).then_some(errno) } else { None };
-        self.strike_device(device, select).map_or(Ok(()), |errno| Err(VerbError::new(errno, "a fault was injected")))
+        self.strike_device(device, select).map_or(Ok(()), failure)
+    }
+
+    pub fn fail_cm_call(&mut self, node: NodeId, call: CmCall) -> Result<(), VerbError> {
+        self.count(node, Occasion::CmCall(call));
+        let select = |effect| {
+            if let Effect::FailCmCall(named, errno) = effect { (named == call).then_some(errno) } else { None }
+        };
+        self.strike(node, None, select).map_or(Ok(()), failure)
     }
 
     pub fn fail_request(&mut self, device: DeviceId) -> Option<WcStatus> {
+        self.count(device.node, Occasion::Request);
         self.strike_device(device, |effect| if let Effect::FailRequest(status) = effect { Some(status) } else { None })
     }
 
@@ -119,7 +162,10 @@ impl Rules {
         self.strike_device(device, |effect| (effect == Effect::Reorder).then_some(())).is_some()
     }
 
-    pub fn connection_fault(&mut self, node: NodeId) -> Option<Injected> {
-        self.strike(node, None, |effect| if let Effect::Connection(fault) = effect { Some(fault) } else { None })
+    pub fn connection_fault(&mut self, node: NodeId, step: Step) -> Option<Injected> {
+        self.count(node, Occasion::Handshake(step));
+        self.strike(node, None, |effect| {
+            if let Effect::Connection(fault, at) = effect { (at == step).then_some(fault) } else { None }
+        })
     }
 }

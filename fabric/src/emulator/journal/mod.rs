@@ -1,6 +1,7 @@
 //! What the emulator tells of itself: a record for each event, which has a cause if it is a failure.
 
 mod record;
+mod sites;
 
 use std::fmt;
 use std::rc::Rc;
@@ -8,6 +9,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 pub use record::{Record, RecordKind};
+pub use sites::{During, Sites};
 
 use crate::VerbError;
 use crate::address::{Key, Qpn};
@@ -80,6 +82,7 @@ pub struct Journal {
     /// Each node's name, and its devices'.
     names: Rc<[(String, Vec<String>)]>,
     queue: mpsc::Sender<Record>,
+    sites: Sites,
 }
 
 impl Journal {
@@ -87,7 +90,11 @@ impl Journal {
         let (queue, records) = mpsc::channel();
         let names = topology.nodes.iter();
         let names = names.map(|node| (node.name.clone(), node.devices.iter().map(|one| one.name.clone()).collect()));
-        (Self { wanted, names: names.collect(), queue }, records)
+        (Self { wanted, names: names.collect(), queue, sites: Sites::default() }, records)
+    }
+
+    pub fn sites(&self) -> &Sites {
+        &self.sites
     }
 
     /// Whether anybody reads the causes of failures.
@@ -98,7 +105,9 @@ impl Journal {
     /// Makes a record only if somebody will read it. Calls that succeed help to explain: they show a probe for what it is.
     fn note(&self, explaining: bool, record: impl FnOnce() -> Record) {
         if self.wanted == Wanted::Everything || explaining && self.explains() {
-            let _ = self.queue.send(record());
+            let record = record();
+            let site = record.cause.as_ref().map(|_| self.sites.current_in_words()).unwrap_or_default();
+            let _ = self.queue.send(Record { site, ..record });
         }
     }
 

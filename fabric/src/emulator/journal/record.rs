@@ -4,7 +4,6 @@ use nix::errno::Errno;
 use serde::Serialize;
 
 use crate::VerbError;
-use crate::site::CallSite;
 use crate::verbs::WcStatus;
 
 /// What a record is about.
@@ -53,9 +52,9 @@ pub struct Record {
     pub result: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
-    /// Where the program made the call that the record tells of.
+    /// Of a failure: the call that brought it about, like `; posted in main (a.c:7)`.
     #[serde(skip)]
-    pub site: CallSite,
+    pub site: String,
 }
 
 impl Record {

@@ -17,6 +17,7 @@ use crate::engine::{InboxSpec, ReadRules, Side};
 use crate::ids::{Handle, QpId};
 use crate::network::Network;
 use crate::shm::{Allocator, Arena, Block, ContextId, Header, Memory, MemorySpec};
+use crate::survey::WaitingDestroy;
 use crate::topology::{DeviceId, Limits, Link};
 use crate::verbs::{Access, AsyncEvent};
 use crate::{VerbError, require, verb_error};
@@ -53,6 +54,8 @@ pub struct Context {
     /// The contexts that were given a route to this one, and those that it was given one to.
     pub(super) visitors: FxHashSet<ContextId>,
     visited: FxHashSet<ContextId>,
+    /// The destructors that wait for events to be acknowledged.
+    pub(super) destroys: Vec<WaitingDestroy>,
 }
 
 impl Context {
@@ -146,6 +149,7 @@ impl Objects {
             channels: FxHashMap::default(),
             visitors: FxHashSet::default(),
             visited: FxHashSet::default(),
+            destroys: Vec::new(),
         };
         self.contexts.insert(id, context);
         Ok(id)

@@ -6,6 +6,7 @@ use super::users::{Settling, Users};
 use crate::control::{COMPLETION_VECTORS, CqId, EventCounts, Handle, Id, Kind, NewCq, QpId, QueueId, SrqId};
 use crate::emulator::grace::Wait;
 use crate::shm::{Block, CompletionRing, ContextId, CqSpec, Pushed};
+use crate::site::CallSite;
 use crate::verbs::AsyncEvent;
 use crate::{VerbError, require};
 
@@ -17,8 +18,13 @@ pub struct Cq {
     failed: bool,
     context: ContextId,
     block: Block,
-    channel: Option<u64>,
+    pub(super) channel: Option<u64>,
     cookie: u64,
+    /// The events that it has raised.
+    pub(super) events: u64,
+    /// How often a thread has told a survey that it found the queue empty, and where the last one polled.
+    pub(super) empty_polls: u64,
+    pub(super) polled: CallSite,
 }
 
 impl Objects {
@@ -56,8 +62,20 @@ impl Objects {
         let spec = CqSpec { handle, offset: 0, capacity, timestamps: new.timestamps };
         let (ring, block) = self.new_ring(id, spec).inspect_err(|_| self.forget_object(handle))?;
         let spec = ring.spec;
-        self.cqs
-            .insert(handle, Cq { ring, failed: false, context: id, block, channel: new.channel, cookie: new.cookie });
+        self.cqs.insert(
+            handle,
+            Cq {
+                ring,
+                failed: false,
+                context: id,
+                block,
+                channel: new.channel,
+                cookie: new.cookie,
+                events: 0,
+                empty_polls: 0,
+                polled: CallSite::default(),
+            },
+        );
         Ok(spec)
     }
 
@@ -118,6 +136,7 @@ impl Objects {
         let (id, cookie, entries) = (cq.context, cq.cookie, cq.ring.spec.capacity - 1);
         match news {
             Pushed::Notify if cq.ring.trigger().collect() => {
+                cq.events += 1;
                 if let Some(channel) = cq.channel {
                     self.notify(id, channel, cookie);
                 }

@@ -48,6 +48,10 @@ impl EventFile {
         !self.backlog.is_empty()
     }
 
+    pub fn is_unread(&self) -> bool {
+        !self.pipe.is_empty()
+    }
+
     pub fn has_reader(&self) -> bool {
         self.pipe.has_reader()
     }

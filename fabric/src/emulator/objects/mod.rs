@@ -13,6 +13,7 @@ mod regions;
 mod registry;
 mod routing;
 mod srq;
+mod survey;
 mod users;
 mod windows;
 

@@ -146,6 +146,7 @@ impl Objects {
         };
         objects.all.insert(handle, Object { context, kind, parents: Vec::new(), children: BTreeSet::new(), bytes });
         objects.set_parents(handle, parents);
+        self.journal.sites().note_created(handle);
         self.context_mut(context).objects.insert(handle);
         Ok(handle)
     }
@@ -180,6 +181,7 @@ impl Objects {
     pub(super) fn forget_object(&mut self, object: impl Into<Handle>) {
         let handle = object.into();
         self.registry.set_parents(handle, &[]);
+        self.journal.sites().forget(handle);
         let Some(Object { context, kind, bytes, .. }) = self.registry.all.remove(&handle) else { return };
         let amount = if kind == Kind::Dm { bytes } else { 1 };
         self.registry.usage.entry((self.contexts[&context].device, kind)).and_modify(|usage| *usage -= amount);

@@ -86,13 +86,13 @@ impl Strict {
         report.warnings.extend(self.leaks);
     }
 
-    /// Reports misuse, which makes the run fail.
+    /// Reports misuse, which makes the run fail. The line ends with the current call's site.
     pub fn accuse(&mut self, subject: Subject, what: &str) {
         let record = self.journal.on(RecordKind::Misuse, subject, what);
         add_line(
             &mut self.misuse,
             &format!("{} of process {}", record.subject(), record.pid.unwrap_or_default()),
-            what,
+            &format!("{what}{}", self.journal.sites().current_in_words()),
         );
         self.journal.misuse(subject, what);
     }
@@ -122,11 +122,15 @@ impl Strict {
         }
         let (qp, buffer) =
             (objects.subject(qp_id), format!("the buffer of {} wr_id {:#x}", request.opcode, request.wr_id));
+        let posted = self.journal.sites().posted(qp_id, request.position).after("; posted");
         if request.signalled {
-            self.accuse(qp, &format!("{buffer} changed before its completion was polled"));
+            self.accuse(qp, &format!("{buffer} changed before its completion was polled{posted}"));
         } else if request.heard == self.packets_heard(objects, network, qp_id) {
             // Any packet since might have been the peer's answer, which proves that the request has ended.
-            self.accuse(qp, &format!("{buffer}, which is unsignalled, changed before a later completion was polled"));
+            self.accuse(
+                qp,
+                &format!("{buffer}, which is unsignalled, changed before a later completion was polled{posted}"),
+            );
         }
     }
 
@@ -208,9 +212,15 @@ impl Strict {
         for kind in context.objects().filter_map(|handle| objects.kind_of(handle)) {
             *counts.entry(kind).or_default() += 1;
         }
+        let oldest = context
+            .objects()
+            .min()
+            .and_then(|handle| Some((objects.name_of(handle)?, self.journal.sites().created(handle))));
+        let made =
+            oldest.map(|(name, site)| site.after(&format!("; the oldest, {name}, was made"))).unwrap_or_default();
         let leaks: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {}", kind.name())).collect();
         let subject =
             format!("{} context {} of process {}", network.topology().device_name(context.device), id.0, context.pid);
-        add_line(&mut self.leaks, &subject, &format!("leaked {}", leaks.join(", ")));
+        add_line(&mut self.leaks, &subject, &format!("leaked {}{made}", leaks.join(", ")));
     }
 }

@@ -66,6 +66,7 @@ impl Turn<'_> {
         self.progress(qp_id).stalled.take_if(|stalled| stalled.position != position || position == end);
         let mut requests = 0;
         while position != end {
+            let _call = self.during_request(qp_id, position);
             let has_begun = self.progress(qp_id).stalled.is_some();
             let (request, qp) = (sender.queue.read(position), self.objects.qp(qp_id));
             match qp.state {
@@ -100,6 +101,7 @@ impl Turn<'_> {
         let (seen, now) = (std::mem::replace(&mut self.progress(qp_id).seen, end), self.now);
         let mut position = if seen.wrapping_sub(first) <= end.wrapping_sub(first) { seen } else { first };
         while position != end {
+            let _call = self.during_request(qp_id, position);
             let request = sender.queue.read(position);
             self.queues.journal.post(self.objects.subject(qp_id), &request);
             self.strict.audit_post(self.objects, self.network, qp_id, sender, &request);

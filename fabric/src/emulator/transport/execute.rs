@@ -30,7 +30,8 @@ pub enum Awaited {
 /// The request at the head of a send queue, once it has had to wait.
 pub struct Stalled {
     pub position: u32,
-    awaited: Awaited,
+    pub awaited: Awaited,
+    pub cause: Option<String>,
     since: Instant,
     reported: bool,
     /// The QPs that a datagram has yet to reach.
@@ -191,7 +192,14 @@ impl Turn<'_> {
     pub(super) fn stall(&mut self, qp_id: QpId, request: &Posted<'_>, awaited: Awaited) -> (&mut Stalled, Duration) {
         let (now, stalled) = (self.now, &mut self.progress(qp_id).stalled);
         stalled.take_if(|stalled| stalled.awaited != awaited);
-        let new = Stalled { position: request.position, awaited, since: now, reported: false, remaining: Vec::new() };
+        let new = Stalled {
+            position: request.position,
+            awaited,
+            cause: None,
+            since: now,
+            reported: false,
+            remaining: Vec::new(),
+        };
         let stalled = stalled.get_or_insert(new);
         let age = now - stalled.since;
         (stalled, age)
@@ -207,6 +215,7 @@ impl Turn<'_> {
         cause: &str,
     ) -> Option<Instant> {
         let (stalled, age) = self.stall(qp_id, request, awaited);
+        stalled.cause = Some(cause.into());
         let left =
             budget.map_or(Some(Duration::MAX), |budget| budget.checked_sub(age).filter(|left| !left.is_zero()))?;
         if age >= LONG_WAIT && !std::mem::replace(&mut stalled.reported, true) {

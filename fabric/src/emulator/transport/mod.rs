@@ -10,13 +10,15 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::faults::Rules;
-use super::journal::Journal;
+use super::journal::{During, Journal};
 use super::objects::{Change, Objects};
 use super::strict::Strict;
 use crate::engine::Engine;
 use crate::ids::{ContextId, QpId, QueueId, SrqId};
 use crate::network::Network;
-use crate::shm::Board;
+use crate::shm::{Board, SendQueue};
+use crate::site::CallSite;
+use crate::survey::Stall;
 
 /// What all QPs together may copy before the supervisor looks at its sockets again.
 const ROUND_BYTES: u64 = 8 << 20;
@@ -64,6 +66,17 @@ impl Queues {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         self.timers.first().map(|(due, _)| *due)
+    }
+
+    /// Why the first request of a send queue waits, if it does.
+    pub fn stall_of(&self, qp_id: QpId, queue: &SendQueue) -> Option<Stall> {
+        let (stalled, request) = (self.progress.get(&qp_id)?.stalled.as_ref()?, queue.pending_requests().next()?);
+        (stalled.position == request.position).then(|| Stall {
+            request: format!("{} wr_id {:#x}", request.work.opcode, request.work.wr_id),
+            needs_receive: stalled.awaited == execute::Awaited::Receive,
+            cause: stalled.cause.clone().unwrap_or_else(|| "another sender is in the way, and may be stopped".into()),
+            posted: self.journal.sites().posted(qp_id, request.position),
+        })
     }
 
     /// Gives a QP a turn no later than `due`.
@@ -124,6 +137,12 @@ impl Turn<'_> {
         self.queues.progress.entry(qp_id).or_default()
     }
 
+    /// Makes a request's post the call that findings name.
+    fn during_request(&self, qp_id: QpId, position: u32) -> During {
+        let pid = self.objects.context(self.objects.qp(qp_id).context()).pid;
+        self.queues.journal.sites().during_request(pid, qp_id, position)
+    }
+
     /// A QP or an SRQ has a new receive.
     pub fn receive_posted(&mut self, queue: QueueId) {
         match queue {
@@ -146,6 +165,8 @@ impl Turn<'_> {
 
     /// Gives each QP that is due a turn, and one more to those that this sets off.
     pub fn run(&mut self) {
+        // What the queues do is no doing of the call that happens to be served.
+        let _no_call = self.queues.journal.sites().during(0, "", CallSite::default());
         let mut bytes = 0;
         for _ in 0..2 {
             self.hear_objects();

@@ -64,7 +64,7 @@ pub struct Folder {
 
 /// What repeats of a failure have in common.
 fn kind_of(record: &Record) -> Record {
-    Record { pid: None, object: None, wr_id: None, bytes: None, ..record.clone() }
+    Record { pid: None, object: None, wr_id: None, bytes: None, site: String::new(), ..record.clone() }
 }
 
 fn object_of(record: &Record) -> Record {

@@ -89,5 +89,5 @@ fn line(record: &Record) -> String {
         _ => record.name.clone(),
     };
     let parts = [Some(record.subject()), Some(action), record.result.clone(), record.cause.clone()];
-    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ") + &record.site
 }
