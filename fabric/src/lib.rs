@@ -13,6 +13,7 @@ pub mod fault;
 pub mod ids;
 pub mod loopback;
 pub mod network;
+pub mod pins;
 pub mod shm;
 pub mod site;
 pub mod survey;

@@ -1,6 +1,6 @@
 //! `libfakeverbs.so`: a libibverbs driver, and the kernel's side of the RDMA device files.
 //!
-//! A module uses only those below it. From the top: `hooks`, `preload`, `boundary`, `driver`, `verbs`, `membership`,
+//! A module uses only those below it. From the top: `hooks`, `preload`, `boundary`, `driver`, `verbs`, `pages`, `membership`,
 //! `edge`, and `ground` with `sys`.
 
 mod boundary;
@@ -9,6 +9,7 @@ mod edge;
 mod ground;
 mod hooks;
 mod membership;
+mod pages;
 mod preload;
 mod sys;
 mod verbs;

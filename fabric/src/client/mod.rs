@@ -2,6 +2,7 @@
 
 mod cq;
 mod idle;
+mod loans;
 mod peers;
 mod qp;
 mod receive;
@@ -9,6 +10,7 @@ mod region;
 mod send;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub use cq::CompletionQueue;
@@ -49,6 +51,8 @@ pub struct Context {
     /// The receive queues that have had a buffer with each key, so that deregistration looks at no others.
     receivers: Mutex<FxHashMap<Key, FxHashMap<QueueId, Weak<Receiver>>>>,
     tags: Mutex<Tags>,
+    /// The moves of pinned pages that it has announced.
+    moves: AtomicU64,
 }
 
 #[derive(Default)]
@@ -85,6 +89,7 @@ impl Context {
             peers: Mutex::default(),
             receivers: Mutex::default(),
             tags: Mutex::default(),
+            moves: AtomicU64::new(0),
         };
         Ok((Arc::new(context), events))
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cq::Member;
-use super::{CompletionQueue, Context, OwnedTag, lock, unmappable};
+use super::{CompletionQueue, Context, OwnedTag, loans, lock, unmappable};
 use crate::address::Key;
 use crate::control::{Call, CqId, Doorbell, Id, Kind, NewSrq, QueueId, Reply, SrqId};
 use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span};
@@ -48,6 +48,7 @@ pub struct Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
+        loans::end_in(self.loans());
         let mut listed = lock(&self.context.receivers);
         for key in &lock(&self.slots).keys {
             if listed.get_mut(key).is_some_and(|queues| queues.remove(&self.handle).is_some() && queues.is_empty()) {
@@ -67,6 +68,10 @@ impl Receiver {
             slots: Mutex::default(),
             cqs: Mutex::default(),
         }))
+    }
+
+    fn loans(&self) -> loans::Queue {
+        loans::Queue::Receive(self.handle.into())
     }
 
     pub fn completes_on(&self, cq: &Arc<CompletionQueue>) {
@@ -145,6 +150,9 @@ impl Receiver {
             // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
             unsafe { self.queue.scatter(claim, length, record.first_buffer.span(), offset) };
         }
+        if self.context.side.shadows.lends() {
+            loans::end((self.loans(), claim.slot));
+        }
         slots.records[claim.slot as usize].posted = false;
         let rested = slots.resting.replace(claim.slot);
         slots.free.extend(rested);
@@ -166,6 +174,7 @@ impl Receiver {
 
     /// Forgets every receive, after the kernel has discarded them.
     pub fn clear(&self) {
+        loans::end_in(self.loans());
         let mut slots = lock(&self.slots);
         *slots = Slots { tail: slots.tail, keys: std::mem::take(&mut slots.keys), ..Slots::default() };
     }
@@ -207,6 +216,9 @@ impl ReceiveBatch<'_> {
         match slots.records.get_mut(slot as usize) {
             Some(used) => *used = record,
             None => slots.records.push(record),
+        }
+        if self.context.side.shadows.lends() {
+            loans::begin(&self.context.side, (self.receiver.loans(), slot), "RECV", wr_id, list.iter().copied());
         }
         queue.post(Claim { position: slots.tail, slot }, wr_id, list);
         slots.tail = slots.tail.wrapping_add(1);

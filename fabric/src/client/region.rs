@@ -1,13 +1,15 @@
 //! Memory registration.
 
 use std::sync::Weak;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 
-use super::{Context, lock};
+use super::{Context, loans, lock};
 use crate::address::Key;
-use crate::control::{self, Call, DmId, Id, Keyed, Kind, MrId, PdId, Range, Reply, Request};
+use crate::control::{self, Call, DmId, Doorbell, Id, Keyed, Kind, MrId, PdId, Range, Reply, Request};
 use crate::engine::KeyFault;
+use crate::pins::PageNews;
 use crate::shm::{Canary, Denial, Memory};
 use crate::verbs::{Access, Sge};
 use crate::{VerbError, expect_reply};
@@ -50,10 +52,32 @@ impl Context {
         let result = self.destroy(Kind::Mr, mr.handle);
         self.settle(mr.key);
         if result.is_ok() {
+            loans::end_with(Some(mr.key));
             let listed = lock(&self.receivers).remove(&mr.key).unwrap_or_default();
             listed.values().filter_map(Weak::upgrade).for_each(|receiver| receiver.forget_key(mr.key));
         }
         result.map(drop)
+    }
+
+    /// Tells the supervisor what is happening to a region's pinned pages.
+    pub fn tell(&self, region: Key, news: PageNews) {
+        let _ = self.ring(Doorbell::Pages(region, news));
+    }
+
+    /// Has a region's requests wait until [`PageNews::Settled`], and gives the ticket for [`Self::holds`].
+    pub fn hold_requests(&self, region: Key) -> u64 {
+        let ticket = self.moves.fetch_add(1, Relaxed) + 1;
+        self.ring(Doorbell::Pages(region, PageNews::Leaving { ticket })).map_or(0, |()| ticket)
+    }
+
+    /// Whether the copies that were under way at [`Self::hold_requests`] have ended.
+    pub fn holds(&self, ticket: u64) -> bool {
+        self.side.header.has_held(ticket) || self.is_removed()
+    }
+
+    /// Reports the program's touch of `address`, if a request owns that byte.
+    pub fn report_touch(&self, address: u64) {
+        let _ = loans::describe_owner(address).map(|what| self.ring(Doorbell::Touched(what)));
     }
 
     /// Where a range of an on-demand region of `pd` is in this process, for prefetching it.
@@ -74,6 +98,7 @@ impl Context {
 
     /// Takes the regions that are still registered away from the device, before the program closes it.
     pub fn close(&self) {
+        loans::end_with(None);
         let spec = lock(&self.own).1.spec();
         if spec.pid == std::process::id() {
             let _ = control::call(self.connection(), &Request::Close(spec));

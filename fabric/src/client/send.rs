@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::peers::OpenRoute;
-use super::{Context, idle, lock};
+use super::{Context, idle, loans, lock};
 use crate::address::Qpn;
 use crate::control::{self, Doorbell, QpId, Request, wire};
 use crate::engine::{Engine, Route, Sender};
@@ -172,10 +172,29 @@ impl Requester {
         let queue = &self.sender.queue;
         let position = queue.position_of(entry.slot(), queue.retired());
         entry.is_for(position).then(|| {
+            if self.sender.side.shadows.lends() {
+                loans::end((self.loans(), entry.slot()));
+            }
             let completion = queue.completion(position, self.qpn);
             queue.retire(position.wrapping_add(1));
             completion
         })
+    }
+
+    fn loans(&self) -> loans::Queue {
+        loans::Queue::Send(self.handle.into())
+    }
+
+    /// Lends out the buffers of the new reads and atomics. Of an unsignalled one the program may learn in other ways.
+    #[cold]
+    fn lend(&self, first: u32, end: u32) {
+        let Sender { side, queue, .. } = &self.sender;
+        for request in (0..end.wrapping_sub(first)).map(|step| queue.read(first.wrapping_add(step))) {
+            let Work { opcode, flags, wr_id, .. } = request.work;
+            if opcode.fetches() && flags.contains(SendFlags::SIGNALED) {
+                loans::begin(side, (self.loans(), queue.slot(request.position)), opcode.name(), wr_id, request.list());
+            }
+        }
     }
 
     /// Forgets every request, after the kernel has discarded them.
@@ -183,6 +202,13 @@ impl Requester {
         self.sender.queue.retire(poster.tail);
         poster.forget_route();
         poster.others.clear();
+        loans::end_in(self.loans());
+    }
+}
+
+impl Drop for Requester {
+    fn drop(&mut self) {
+        loans::end_in(self.loans());
     }
 }
 
@@ -249,6 +275,9 @@ impl SendBatch<'_> {
     #[inline(always)]
     pub fn commit(mut self) -> Result<(), VerbError> {
         let (context, requester, queue) = (self.context, self.requester, &self.requester.sender.queue);
+        if requester.sender.side.shadows.lends() {
+            requester.lend(self.poster.tail, self.end);
+        }
         self.poster.tail = self.end;
         queue.publish(self.end);
         if self.watched {

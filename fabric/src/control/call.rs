@@ -6,6 +6,7 @@ use crate::VerbError;
 use crate::address::{AddressVector, Gid, Key, Lid, Qpn};
 use crate::engine::News;
 use crate::ids::{ContextId, CqId, DmId, Handle, Kind, MrId, PdId, QpId, QueueId, SrqId, TdId, XrcdId};
+use crate::pins::PageNews;
 use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
 
@@ -189,6 +190,10 @@ pub enum Doorbell {
     News(News),
     /// The owner no longer reads the destroyed queue at this offset.
     Release(u64),
+    /// The library is moving pinned pages of the region with this key.
+    Pages(Key, PageNews),
+    /// The program has touched a buffer that a request owns, as this says.
+    Touched(String),
     /// The library refused a verb itself.
     Refused(Verb, Option<Handle>, VerbError),
     /// A survey asked to hear when the CQ is next found empty.

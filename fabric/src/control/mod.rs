@@ -24,6 +24,9 @@ pub const ISOLATION_VARIABLE: &str = "FAKEVERBS_ISOLATION";
 /// The supervisor's socket, in the fabric's directory.
 pub const SOCKET_NAME: &str = "control";
 
+/// An empty file in the directory of a `--strict` fabric. A process needs to know before it opens any device.
+pub const STRICT_NAME: &str = "strict";
+
 /// The directory that holds a node's `sys` and `dev` trees, once [`Request::PrepareNode`] has rendered them.
 pub fn node_root(fabric: &Path, node: &str) -> PathBuf {
     fabric.join("nodes").join(node)

@@ -238,6 +238,8 @@ impl Emulator {
             Doorbell::PolledEmpty(cq) if objects.owner(cq) == Some(context) => objects.note_empty_poll(cq),
             Doorbell::Unacknowledged(wait) => objects.note_unacknowledged(context, wait),
             Doorbell::Receive(queue) if objects.owner(queue) == Some(context) => self.turn().receive_posted(queue),
+            Doorbell::Pages(key, news) => objects.hear_of_pages(context, key, news),
+            Doorbell::Touched(what) => self.strict.accuse(objects.subject_in(context, None), &what),
             Doorbell::Release(offset) => objects.release(context, offset),
             Doorbell::Refused(verb, object, error) => {
                 self.journal.refusal(objects.subject_in(context, object), verb, &error)

@@ -3,6 +3,7 @@
 //! The posting thread runs it first. If anything is amiss the engine has changed nothing, and the kernel runs the same
 //! code again to wait or to fail. So errors, timers and state changes all have one home.
 
+mod access;
 mod grh;
 mod payload;
 mod receive;
@@ -10,6 +11,7 @@ mod route;
 mod small;
 mod stall;
 
+pub use access::{KeyRole, Misuse, Opener, Reached, Touch};
 pub use grh::GrhSpec;
 use payload::Payload;
 pub use route::{Inbox, InboxSpec, ReadRules, Route, RouteSpec, Sender, Side, packets};
@@ -37,6 +39,7 @@ pub enum News {
 pub struct Engine {
     id: ContextId,
     board: Board,
+    pub opener: Opener,
     payload: Payload,
     /// The responder's side of the copy.
     remote: Vec<Span>,
@@ -52,6 +55,7 @@ impl Engine {
         Self {
             id,
             board,
+            opener: Opener::new(id == ContextId::KERNEL),
             payload: Payload::default(),
             remote: Vec::new(),
             remote_paged: false,
@@ -67,7 +71,8 @@ impl Engine {
     /// Checks a request's own buffers, and gives its length.
     #[inline]
     pub fn gather(&mut self, sender: &Sender, request: &Posted<'_>) -> Result<u64, Stall> {
-        self.payload.gather(sender, request)?;
+        self.opener.misuse.clear();
+        self.payload.gather(&mut self.opener, sender, request)?;
         Ok(self.payload.length)
     }
 
@@ -78,6 +83,7 @@ impl Engine {
 
     /// Takes a captured payload in place of a gathered one.
     pub fn restore(&mut self, bytes: &[u8]) {
+        self.opener.misuse.clear();
         self.payload.restore(bytes);
     }
 
@@ -132,10 +138,10 @@ impl Engine {
         // The specification has no key or address checked for an empty range, and UCX flushes with one.
         if self.payload.length != 0 {
             let range = Span { address: work.remote_address, length: self.payload.length };
-            let entry = route.peer.keys().find(work.rkey);
-            self.remote_paged = entry.is_ok_and(|entry| entry.access.contains(Access::ON_DEMAND));
-            let opened = entry.and_then(|entry| entry.open(range, needed, route.spec.pd, Some(route.spec.qpn)));
-            self.remote.push(opened.map_err(|denial| Stall::RemoteKey(KeyFault { key: work.rkey, range, denial }))?);
+            let touch = Touch { role: KeyRole::Remote(route.spec.qpn), key: work.rkey, range, needed };
+            let Reached { span, paged } = self.opener.open(&route.peer, route.spec.pd, touch)?;
+            self.remote_paged = paged;
+            self.remote.push(span);
             hazard.inspect(|hazard| hazard.narrow(work.rkey));
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The requester's side of a copy: inline data, this process's buffers, or in the kernel another process's.
 
-use super::{KeyFault, Sender, Stall};
+use super::{KeyRole, Opener, Sender, Stall, Touch};
 use crate::address::Key;
 use crate::shm::{CopyError, Posted, Span, Target};
 use crate::verbs::{Access, MAX_INLINE, Opcode, SendFlags};
@@ -36,7 +36,7 @@ impl Payload {
     }
 
     #[inline]
-    pub fn gather(&mut self, sender: &Sender, request: &Posted<'_>) -> Result<(), Stall> {
+    pub fn gather(&mut self, opener: &mut Opener, sender: &Sender, request: &Posted<'_>) -> Result<(), Stall> {
         let work = &request.work;
         self.spans.clear();
         (self.length, self.buffered, self.pageable) = (0, false, false);
@@ -57,12 +57,11 @@ impl Payload {
         };
         // A ConnectX leaves empty entries out, so their keys don't matter.
         for sge in request.list().filter(|sge| sge.length != 0) {
-            let (key, range) = (Key(sge.lkey), sge.span());
-            let fault = |denial| Stall::LocalKey(KeyFault { key, range, denial });
-            let entry = sender.side.keys().find(key).map_err(fault)?;
-            self.spans.push(entry.open(range, needed, sender.pd, None).map_err(fault)?);
-            self.pageable |= entry.access.contains(Access::ON_DEMAND);
-            self.length += range.length;
+            let touch = Touch { role: KeyRole::Local, key: Key(sge.lkey), range: sge.span(), needed };
+            let reached = opener.open(&sender.side, sender.pd, touch)?;
+            self.spans.push(reached.span);
+            self.pageable |= reached.paged;
+            self.length += reached.span.length;
         }
         if work.opcode.is_atomic() && self.length != 8 {
             return Err(Stall::AtomicLength(self.length));

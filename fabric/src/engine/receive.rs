@@ -1,6 +1,6 @@
 //! The requests that consume a receive.
 
-use super::{Engine, Inbox, KeyFault, News, PATIENCE, Route, Sender, Stall, spin};
+use super::{Engine, Inbox, KeyRole, News, PATIENCE, Reached, Route, Sender, Stall, Touch, spin};
 use crate::address::Key;
 use crate::ids::QueueId;
 use crate::shm::{Claim, CopyError, Entry, Hazard, Next, SCATTER_MAX, Span};
@@ -118,7 +118,7 @@ impl Engine {
                 }
             };
             let checked = match check(self, claim) {
-                Err(stall) if !self.is_kernel() => return Err(stall),
+                Err(stall) if !self.is_kernel() || stall == Stall::Busy => return Err(stall),
                 checked => checked,
             };
             hazard.inspect(|hazard| hazard.note(claim));
@@ -134,6 +134,8 @@ impl Engine {
     fn open_receive(&mut self, route: &Route, claim: Claim, skip: u64, needed: u64) -> Result<Opened, Stall> {
         let mut opened = Opened { plain: false, only_key: None };
         let mut room = 0;
+        // Another sender may have taken the receive that was checked before.
+        self.opener.misuse.retain(|misuse| misuse.touch.role != KeyRole::Receive);
         self.remote_paged = false;
         self.remote.clear();
         for (index, sge) in route.inbox.queue.list(claim).enumerate() {
@@ -142,11 +144,10 @@ impl Engine {
             if range.length == 0 {
                 continue;
             }
-            let fault = |denial| Stall::ReceiveKey(KeyFault { key, range, denial });
-            let entry = route.peer.keys().find(key).map_err(fault)?;
-            let span = entry.open(range, Access::LOCAL_WRITE, route.inbox.spec.pd, None).map_err(fault)?;
-            self.remote_paged |= entry.access.contains(Access::ON_DEMAND);
-            opened.plain = index == 0 && span == range && !self.remote_paged;
+            let touch = Touch { role: KeyRole::Receive, key, range, needed: Access::LOCAL_WRITE };
+            let Reached { span, paged } = self.opener.open(&route.peer, route.inbox.spec.pd, touch)?;
+            self.remote_paged |= paged;
+            opened.plain = index == 0 && span == range && !paged && !route.peer.shadows.lends();
             opened.only_key = (room == 0).then_some(key);
             self.remote.extend(Span::window(&[span], skip.saturating_sub(room), u64::MAX));
             room += range.length;

@@ -9,7 +9,7 @@ use crate::address::{Lid, Mtu, Qpn};
 use crate::ids::{PdId, QueueId};
 use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
-    RqSpec, SendQueue, Tag, Target,
+    RqSpec, SendQueue, Shadows, Tag, Target,
 };
 use crate::verbs::{Access, Transport};
 
@@ -20,12 +20,14 @@ pub struct Side {
     pub header: Ref<Header>,
     /// `None` in the context's own view: the memory is this process's.
     pub memory: Option<Memory>,
+    pub shadows: Shadows,
 }
 
 impl Side {
     pub fn new(id: ContextId, arena: impl Into<Arc<Arena>>, memory: Option<Memory>) -> Option<Self> {
         let arena = arena.into();
-        Some(Self { id, header: arena.one(0)?, arena, memory })
+        let shadows = memory.as_ref().map_or_else(Shadows::own, |memory| memory.spec().shadows);
+        Some(Self { id, header: arena.one(0)?, arena, memory, shadows })
     }
 
     #[inline]

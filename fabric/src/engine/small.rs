@@ -1,6 +1,7 @@
 //! The short way for the commonest request: a small send on a connection, from one plain buffer into another.
 
-use super::{Engine, Route, Sender};
+use super::{Engine, Route, Sender, Side};
+use crate::ids::PdId;
 use crate::shm::{Hazard, LastRegion, Next, Posted, SCATTER_MAX};
 use crate::verbs::{Access, Opcode, SendFlags, Sge, Transport, WcFlags, WcOpcode};
 
@@ -11,6 +12,12 @@ pub struct Regions {
     sink: LastRegion,
 }
 
+/// Memory that has a shadow is inspected for each request, so it never takes this way.
+#[inline]
+fn find(region: &mut LastRegion, side: &Side, sge: Sge, needed: Access, pd: PdId) -> bool {
+    !side.shadows.is_any() && region.find(side.keys(), sge, needed, pd)
+}
+
 /// Copies a small payload out of its slot or its one buffer, and gives its length.
 #[inline(always)]
 fn load(sender: &Sender, region: &mut LastRegion, request: &Posted<'_>, out: &mut [u8; SCATTER_MAX]) -> Option<usize> {
@@ -18,7 +25,7 @@ fn load(sender: &Sender, region: &mut LastRegion, request: &Posted<'_>, out: &mu
         return (request.length() <= SCATTER_MAX as u64).then(|| request.read_inline(out));
     }
     let sge = request.only_entry().filter(|sge| sge.length as usize <= SCATTER_MAX)?;
-    let registered = region.holds(sge) || region.find(sender.side.keys(), sge, Access::empty(), sender.pd);
+    let registered = region.holds(sge) || find(region, &sender.side, sge, Access::empty(), sender.pd);
     // SAFETY: the span is this process's registered memory, which stays mapped while it is posted.
     registered.then(|| unsafe { sge.span().load(out) })
 }
@@ -47,7 +54,7 @@ impl Engine {
         let Next::Ready(claim) = inbox.queue.next() else { return None };
         let first = inbox.queue.first_entry(claim).filter(|first| first.length as usize >= length)?;
         let (used, sink) = (Sge { length: length as u32, ..first }, &mut regions.sink);
-        if !(sink.holds(used) || sink.find(route.peer.keys(), used, Access::LOCAL_WRITE, inbox.spec.pd)) {
+        if !(sink.holds(used) || find(sink, &route.peer, used, Access::LOCAL_WRITE, inbox.spec.pd)) {
             return None;
         }
         hazard.note(claim);

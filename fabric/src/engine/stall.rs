@@ -19,6 +19,7 @@ impl fmt::Display for KeyFault {
         let Self { key, range: Span { address, length }, denial } = *self;
         match denial {
             Denial::Unknown => write!(f, "{key} is not a valid key there"),
+            Denial::Moving => write!(f, "{key} has pages that its program is just giving up"),
             Denial::OtherDomain => write!(f, "{key} belongs to another PD than the queue"),
             Denial::Lacks(access) => write!(f, "{key} was registered without {}", flag_names(&access)),
             Denial::Outside { iova, length: size } => {
@@ -35,7 +36,7 @@ impl fmt::Display for KeyFault {
 pub enum Stall {
     #[error("only the kernel executes this request")]
     KernelOnly,
-    #[error("another sender is using the same receive queue or atomic word")]
+    #[error("another sender is using the same receive queue or atomic word, or a region's pages are moving")]
     Busy,
     #[error("the peer has no receive posted")]
     NoReceive,

@@ -20,6 +20,8 @@ const HAZARDS: usize = 32;
 #[repr(C)]
 pub struct Header {
     ended: AtomicU32,
+    /// The owner's last announcement of a move of pages that no copy is in the way of.
+    held: AtomicU64,
     pub(super) key_chunks: [AtomicU64; keys::CHUNKS],
     hazards: [Hazard; HAZARDS],
 }
@@ -35,6 +37,14 @@ impl Header {
 
     pub fn end(&self) {
         self.ended.store(1, SeqCst);
+    }
+
+    pub fn has_held(&self, ticket: u64) -> bool {
+        self.held.load(SeqCst) >= ticket
+    }
+
+    pub fn note_held(&self, ticket: u64) {
+        self.held.fetch_max(ticket, SeqCst);
     }
 
     pub fn hazards(&self) -> &[Hazard] {

@@ -58,9 +58,14 @@ pub struct KeyEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Denial {
     Unknown,
+    /// The key is held while its pages move.
+    Moving,
     OtherDomain,
     Lacks(Access),
-    Outside { iova: u64, length: u64 },
+    Outside {
+        iova: u64,
+        length: u64,
+    },
     NotAnLkey,
     OtherQp(Qpn),
 }
@@ -151,7 +156,8 @@ impl KeyTable<'_> {
         fence(Acquire);
         let (changes, stored) = unpack(identity);
         if stored != key.0 || changes & VALID == 0 || slot.identity.load(Relaxed) != identity {
-            return Err(Denial::Unknown);
+            let is_held = stored == key.0 && key.0 != 0 && changes & VALID == 0;
+            return Err(if is_held { Denial::Moving } else { Denial::Unknown });
         }
         Ok(KeyEntry { key, kind, pd: PdId(pd), access: Access::from_bits_retain(access), iova, length, address })
     }
@@ -169,9 +175,18 @@ impl KeyTable<'_> {
 
     /// Invalidates whatever is in the key's slot. Kernel only.
     pub fn revoke(&self, key: Key) {
+        self.close_slot(key, Key(0));
+    }
+
+    /// Has a key's requests wait until it is granted again. Kernel only.
+    pub fn hold(&self, key: Key) {
+        self.close_slot(key, key);
+    }
+
+    fn close_slot(&self, key: Key, held: Key) {
         if let Some(slot) = self.slot(key) {
             let (changes, _) = unpack(slot.identity.load(Relaxed));
-            slot.identity.store(pack(changes.wrapping_add(1) & !VALID, 0), SeqCst);
+            slot.identity.store(pack(changes.wrapping_add(1) & !VALID, held.0), SeqCst);
         }
     }
 

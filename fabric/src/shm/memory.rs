@@ -2,11 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::mapping::Mapping;
+use super::{Aliases, Flaw, Shadows, Span, is_alias};
 use crate::VerbError;
 
 /// From this size on `process_vm_writev` wins back the cost of its guard.
@@ -15,77 +17,6 @@ const DIRECT_FROM: u64 = 4096;
 const MAX_CALL: u64 = 1 << 30;
 /// The ranges of one call: a scatter list, a GRH or the last bytes of a write, and the canary.
 const MAX_RANGES: usize = crate::verbs::MAX_SGE + 4;
-
-/// A range of addresses, laid out as `iovec`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Span {
-    pub address: u64,
-    pub length: u64,
-}
-
-const _: () = assert!(size_of::<Span>() == size_of::<libc::iovec>(), "fakeverbs needs a 64-bit target");
-
-impl Span {
-    /// The span of a buffer in this process.
-    #[inline]
-    pub fn of(bytes: &[u8]) -> Self {
-        Self { address: bytes.as_ptr() as u64, length: bytes.len() as u64 }
-    }
-
-    /// The span of a buffer in this process that a copy will fill.
-    #[inline]
-    pub fn of_mut(bytes: &mut [u8]) -> Self {
-        Self { address: bytes.as_mut_ptr() as u64, length: bytes.len() as u64 }
-    }
-
-    /// The parts of `spans` that hold bytes `skip..skip + take` of their concatenation.
-    #[inline]
-    pub fn window(spans: &[Self], mut skip: u64, mut take: u64) -> impl Iterator<Item = Self> {
-        spans.iter().filter_map(move |span| {
-            let skipped = skip.min(span.length);
-            let length = (span.length - skipped).min(take);
-            (skip, take) = (skip - skipped, take - length);
-            (length != 0).then_some(Self { address: span.address.wrapping_add(skipped), length })
-        })
-    }
-
-    /// Copies the span's bytes from this process into `bytes`, as far as they fit, and gives their count.
-    ///
-    /// # Safety
-    /// The span is readable.
-    #[inline]
-    pub unsafe fn load(self, bytes: &mut [u8]) -> usize {
-        let length = bytes.len().min(self.length as usize);
-        // SAFETY: the caller's promise, and `length` fits both.
-        unsafe { std::ptr::copy_nonoverlapping(self.address as *const u8, bytes.as_mut_ptr(), length) };
-        length
-    }
-
-    /// Copies `bytes` to `offset` in this process's span, if they fit.
-    ///
-    /// # Safety
-    /// The span is the caller's to overwrite.
-    #[inline]
-    pub unsafe fn store(self, offset: u64, bytes: &[u8]) {
-        if offset + bytes.len() as u64 <= self.length {
-            // SAFETY: the caller's promise, and the range is inside the span.
-            unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), (self.address + offset) as *mut u8, bytes.len()) };
-        }
-    }
-
-    #[inline]
-    pub fn total(spans: &[Self]) -> u64 {
-        spans.iter().map(|span| span.length).sum()
-    }
-}
-
-impl crate::verbs::Sge {
-    #[inline]
-    pub fn span(self) -> Span {
-        Span { address: self.address, length: self.length.into() }
-    }
-}
 
 /// The calling thread's entry still works once the main thread has ended.
 fn open_own_memory() -> std::io::Result<std::fs::File> {
@@ -137,7 +68,7 @@ impl Canary {
     }
 
     pub fn spec(&self) -> MemorySpec {
-        MemorySpec { pid: self.pid, canary: self.page.address(), value: self.value }
+        MemorySpec { pid: self.pid, canary: self.page.address(), value: self.value, shadows: Shadows::own() }
     }
 }
 
@@ -148,6 +79,7 @@ pub struct MemorySpec {
     pub pid: u32,
     canary: u64,
     value: u64,
+    pub shadows: Shadows,
 }
 
 /// Why a copy stopped.
@@ -174,6 +106,8 @@ pub struct Memory {
     spec: MemorySpec,
     /// Whether `process_vm_readv` is allowed and finds the canary under the pid.
     direct: std::sync::OnceLock<bool>,
+    /// Only the supervisor has any.
+    aliases: Mutex<Aliases>,
 }
 
 /// The other end of a copy.
@@ -229,7 +163,7 @@ impl Ranges {
 
 impl Memory {
     pub fn new(file: OwnedFd, spec: MemorySpec) -> Self {
-        Self { file, spec, direct: std::sync::OnceLock::new() }
+        Self { file, spec, direct: std::sync::OnceLock::new(), aliases: Mutex::default() }
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -243,6 +177,21 @@ impl Memory {
     /// Fills `bytes` from the other process's `there`, whatever its protection.
     pub fn read_into(&self, bytes: &mut [u8], there: &[Span]) -> Result<(), CopyError> {
         self.target(false).read_into(bytes, there)
+    }
+
+    /// Where the pages are that the process has moved aside.
+    pub fn aliases(&self) -> MutexGuard<'_, Aliases> {
+        self.aliases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What is wrong with a transfer's touching `span`, if anything is.
+    pub fn inspect(&self, span: Span) -> Option<Flaw> {
+        let read =
+            |address, bytes: &mut [u8]| self.read_into(bytes, &[Span { address, length: bytes.len() as u64 }]).is_ok();
+        let pieces = self.aliases().resolve(span);
+        pieces
+            .into_iter()
+            .find_map(|piece| piece.loss.map(Flaw::Lost).or_else(|| self.spec.shadows.inspect(piece.span, read)))
     }
 
     /// Whether the process image still exists.
@@ -264,6 +213,10 @@ impl Memory {
     /// When reading, `here` is memory that the caller may overwrite.
     #[inline]
     unsafe fn copy(&self, direction: Direction, here: &[Span], there: &[Span], paged: bool) -> Result<(), CopyError> {
+        if there.iter().any(|span| is_alias(span.address)) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.copy_in_pieces(direction, here, there, paged) };
+        }
         let total = Span::total(there);
         let direct = (paged || total >= DIRECT_FROM) && *self.direct.get_or_init(|| self.probe());
         // SAFETY: the caller's promise.
@@ -274,6 +227,30 @@ impl Memory {
             }
             self.through_file(direction, here, there, done)
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::copy`].
+    #[cold]
+    unsafe fn copy_in_pieces(
+        &self,
+        direction: Direction,
+        here: &[Span],
+        there: &[Span],
+        paged: bool,
+    ) -> Result<(), CopyError> {
+        let pieces: Vec<Span> =
+            there.iter().flat_map(|span| self.aliases().resolve(*span)).map(|piece| piece.span).collect();
+        let mut done = 0;
+        for piece in pieces {
+            if is_alias(piece.address) {
+                return Err(CopyError::There);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(direction, &Vec::from_iter(Span::window(here, done, piece.length)), &[piece], paged) }?;
+            done += piece.length;
+        }
+        Ok(())
     }
 
     #[cold]

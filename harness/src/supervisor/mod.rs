@@ -152,6 +152,9 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
     };
     let replies = Replies::new(settings.explain || settings.strict || options.call_sites || options.crashes)?;
+    if settings.strict {
+        std::fs::write(directory.join(fabric::control::STRICT_NAME), "")?;
+    }
     let trees = Rc::new(RefCell::new(Trees::new(directory)));
     let environment = Surroundings {
         trees: Rc::clone(&trees),

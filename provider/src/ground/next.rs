@@ -50,11 +50,33 @@ unsafe extern "C" {
 pub struct Symbol {
     name: &'static str,
     address: AtomicUsize,
+    /// Whether the search goes on behind libc.
+    passes_libc: bool,
 }
 
 impl Symbol {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicUsize::new(0) }
+        Self { name, address: AtomicUsize::new(0), passes_libc: false }
+    }
+
+    /// A function that this library is linked against, so that the search ends before any object that can go away.
+    pub const fn of_any_library(name: &'static str) -> Self {
+        Self { name, address: AtomicUsize::new(0), passes_libc: true }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Whether no other library stands between this one and libc's definition.
+    pub fn is_libcs(&self) -> bool {
+        let libcs = objects(false).find(|object| object.is_libc()).and_then(|libc| libc.find(self.name.as_bytes()));
+        libcs.is_some() && libcs == self.address()
+    }
+
+    /// Whether the program, or a library before this one, has a definition of its own.
+    pub fn is_defined_earlier(&self) -> bool {
+        objects(false).take_while(|object| !object.is_own()).any(|object| object.find(self.name.as_bytes()).is_some())
     }
 
     /// The function's address, unless this libc is too old to have it.
@@ -68,22 +90,35 @@ impl Symbol {
 
     #[cold]
     fn resolve(&self) -> Option<usize> {
-        // SAFETY: the loader keeps its list valid, and the walk ends at libc, before any object that can be unloaded.
-        let found = unsafe {
-            let is_libc = |object: &Object| bytes(object.name).ends_with(b"/libc.so.6");
-            let following = |object: &&Object| if is_libc(object) { None } else { object.next.as_ref() };
-            let objects = std::iter::successors(_r_debug.first.as_ref(), following);
-            // A library that is not preloaded comes after libc, and hides it only from its own calls.
-            let later = objects.skip_while(|object| object.dynamic != &raw const _DYNAMIC && !is_libc(object));
-            later.filter(|object| object.dynamic != &raw const _DYNAMIC).find_map(|it| it.find(self.name.as_bytes()))
-        };
+        // A library that is not preloaded comes after libc, and hides it only from its own calls.
+        let later = objects(self.passes_libc).skip_while(|object| !object.is_own() && !object.is_libc());
+        let found = later.filter(|object| !object.is_own()).find_map(|object| object.find(self.name.as_bytes()));
         let address = found.or_else(|| old_stat::substitute(self.name))?;
         self.address.store(address, Ordering::Relaxed);
         Some(address)
     }
 }
 
+/// The loaded objects in the order of their precedence, up to libc or past it.
+fn objects(passes_libc: bool) -> impl Iterator<Item = &'static Object> {
+    // SAFETY: the loader keeps its list valid, and a walk ends before any object that can be unloaded.
+    unsafe {
+        let following =
+            move |object: &&Object| if object.is_libc() && !passes_libc { None } else { object.next.as_ref() };
+        std::iter::successors(_r_debug.first.as_ref(), following)
+    }
+}
+
 impl Object {
+    fn is_own(&self) -> bool {
+        self.dynamic == &raw const _DYNAMIC
+    }
+
+    fn is_libc(&self) -> bool {
+        // SAFETY: the loader gives every object a name.
+        unsafe { bytes(self.name) }.ends_with(b"/libc.so.6")
+    }
+
     /// The table that an entry of the dynamic section points to.
     fn table<T>(&self, tag: i64) -> Option<*const T> {
         // SAFETY: a loaded object's dynamic section is mapped, and ends with a zero tag.

@@ -38,6 +38,12 @@ impl<const SIZE: usize> Remembered<SIZE> {
     }
 }
 
+/// False until libc has started.
+pub fn is_known() -> bool {
+    mode();
+    MODE.load(Ordering::Acquire) != UNKNOWN
+}
+
 /// Whether the process is on a node.
 #[inline]
 pub fn in_fabric() -> bool {

@@ -32,21 +32,23 @@ macro_rules! define_hooks {
 }
 pub(crate) use define_hooks as interpose;
 
+mod allocator;
 mod device;
 mod directory;
 mod duplicate;
 mod files;
 mod hostname;
 mod ifaddrs;
+mod lookup;
+mod memory;
 mod names;
 mod open;
 mod redirect;
+mod sanitizer;
 mod socket;
 mod stand_in;
 mod stat;
 mod user;
-
-use std::ffi::c_char;
 
 use crate::edge::serve;
 
@@ -56,10 +58,4 @@ fn announce_discovery() {
         crate::driver::on_discovery();
         Ok(())
     });
-}
-
-/// AddressSanitizer refuses to start behind a preloaded library, lest that hide its `malloc`. This one doesn't.
-#[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const c_char {
-    c"verify_asan_link_order=0".as_ptr()
 }

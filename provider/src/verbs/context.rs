@@ -10,7 +10,7 @@ use fabric::client::Context;
 use fabric::control::COMPLETION_VECTORS;
 use fabric::control::wire::Uncancellable;
 
-use crate::sys;
+use crate::{pages, sys};
 
 /// The zeroed bytes that the driver must leave after `ibv_context` for this module.
 pub const CONTEXT_TAIL: usize = 64;
@@ -91,6 +91,7 @@ pub unsafe fn open_context(
     qp_mask_offset: usize,
 ) -> Result<(), VerbError> {
     let _uncancellable = Uncancellable::new();
+    pages::blocks::prepare();
     // SAFETY: libibverbs closes the file after the context; objects that outlive that are never used again.
     let (client, events) = Context::open(unsafe { BorrowedFd::borrow_raw(cmd_fd) })?;
     let tail = Tail { events: list_event_file(events.as_raw_fd(), &client), client, qp_mask_offset };
@@ -114,6 +115,7 @@ pub unsafe fn close_context(context: *mut sys::ibv_context) {
     tail.events.inode.store(0, SeqCst);
     tail.events.fd.store(-1, SeqCst);
     tail.client.close();
+    pages::forget_context(&tail.client);
 }
 
 /// The context behind libibverbs' own.

@@ -2,9 +2,12 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint, c_void};
+use std::sync::{Arc, Mutex};
 
 use fabric::address::Key;
+use fabric::client::{Context, lock};
 use fabric::control::{Call, DmId, Handle, Keyed, Kind, PdId, Range, Reply};
+use fabric::shm::Span;
 use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
@@ -12,9 +15,15 @@ use super::object::{self, public};
 use super::{call, domain, pinning, post, private};
 use crate::edge;
 use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
+use crate::pages::Pin;
 
-// A region's state is its access flags.
-public!(ibv_mr, "MR", ibv_mr, std::sync::atomic::AtomicU32);
+pub struct Region {
+    access: Access,
+    /// `None` for device memory, and for pages on demand.
+    pin: Option<Pin>,
+}
+
+public!(ibv_mr, "MR", ibv_mr, Mutex<Region>);
 public!(ibv_mw, "memory window", ibv_mw, ());
 // The device writes its memory behind Rust's back. Words give it the alignment that atomics need.
 public!(ibv_dm, "device memory", ibv_dm, (Box<[UnsafeCell<u64>]>, usize));
@@ -28,6 +37,11 @@ fn check_pages(range: Range, access: Access) -> Result<(), VerbError> {
     } else {
         pinning::check(range.address, range.length, access.writes())
     }
+}
+
+fn pin(client: &Arc<Context>, key: Key, range: Range, access: Access) -> Option<Pin> {
+    let span = Span { address: range.address, length: range.length };
+    (!access.contains(Access::ON_DEMAND)).then(|| Pin::new(client, key, span))
 }
 
 /// # Safety
@@ -55,7 +69,7 @@ unsafe fn register(
                 lkey: made.key.0,
                 rkey: made.key.0,
             };
-            Ok(access.bits().into())
+            Ok(Mutex::new(Region { access, pin: if on_device { None } else { pin(client, made.key, range, access) } }))
         });
         if !mr.is_null() {
             private::describe_mr(mr, !on_device, flags as c_int);
@@ -84,7 +98,6 @@ pub unsafe extern "C" fn rereg_mr(
     length: usize,
     access: c_int,
 ) -> c_int {
-    use std::sync::atomic::Ordering::Relaxed;
     let changes = |flag: c_uint| flags as c_uint & flag != 0;
     // SAFETY: see the module.
     unsafe {
@@ -98,15 +111,23 @@ pub unsafe extern "C" fn rereg_mr(
             };
             let new_range = changes(sys::IBV_REREG_MR_CHANGE_TRANSLATION).then(|| range(address, length));
             let new_access = changes(sys::IBV_REREG_MR_CHANGE_ACCESS).then(|| Access::from_caller(access as c_uint));
-            let access = new_access.unwrap_or(Access::from_bits_retain(object::state(mr).load(Relaxed)));
-            check_pages(new_range.unwrap_or(range((*mr).addr, (*mr).length)), access)?;
+            let mut region = lock(object::state(mr));
+            let (access, range) =
+                (new_access.unwrap_or(region.access), new_range.unwrap_or(range((*mr).addr, (*mr).length)));
+            let pins_anew = new_range.is_some() || region.pin.is_none();
+            if pins_anew || access.writes() && !region.access.writes() {
+                check_pages(range, access)?;
+            }
             client.reregister(
                 Keyed { handle, key: Key((*mr).lkey) },
                 pd.map(|(pd, _)| PdId(pd.handle)),
                 new_range,
                 new_access,
             )?;
-            object::state(mr).store(access.bits(), Relaxed);
+            region.access = access;
+            if pins_anew {
+                region.pin = pin(client, Key((*mr).lkey), range, access);
+            }
             private::describe_mr(mr, true, access.bits() as c_int);
             Ok(())
         })

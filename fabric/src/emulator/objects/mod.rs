@@ -7,6 +7,7 @@ mod event_file;
 mod events;
 mod groups;
 mod modify;
+mod pages;
 mod paths;
 mod qp;
 mod regions;
@@ -60,6 +61,7 @@ pub struct Objects {
     last_context: u32,
     last_stamp: u64,
     regions: FxHashMap<MrId, KeyEntry>,
+    pages: FxHashMap<MrId, pages::Pages>,
     windows: FxHashMap<MwId, windows::Window>,
     cqs: FxHashMap<CqId, cq::Cq>,
     srqs: FxHashMap<SrqId, srq::Srq>,
@@ -93,6 +95,7 @@ impl Objects {
             // Far from what a queue's reused memory is likely to hold.
             last_stamp: 0x5a17_c0de << 32,
             regions: FxHashMap::default(),
+            pages: FxHashMap::default(),
             windows: FxHashMap::default(),
             cqs: FxHashMap::default(),
             srqs: FxHashMap::default(),

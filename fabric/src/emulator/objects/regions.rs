@@ -107,7 +107,7 @@ impl Objects {
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { range.iova };
         let entry =
             KeyEntry { key, kind: KeyKind::Region, pd, access, iova, length: range.length, address: range.address };
-        self.contexts[&id].side.keys().grant(&entry);
+        self.publish_key(id, mr, &entry);
         self.regions.insert(mr, entry);
     }
 
@@ -143,11 +143,15 @@ impl Objects {
         let old = self.regions[&mr];
         let pd = pd.unwrap_or(PdId::of(self.registry.parents(mr)[0]));
         let domain = self.registry.domain(id, pd)?;
+        let pins_anew = range.is_some();
         let range = range.unwrap_or(Range { address: old.address, length: old.length, iova: old.iova });
         let access = access.unwrap_or(old.access);
         self.check_region(id, range, access, false)?;
         self.relock(mr, locked_bytes(range, access))?;
         self.registry.set_parents(mr, &[pd.into()]);
+        if pins_anew {
+            self.forget_pages(id, mr, old.address);
+        }
         self.grant_region(id, mr, old.key, domain, range, access);
         Ok(self.users(id, Users::With(old.key)))
     }
@@ -159,6 +163,7 @@ impl Objects {
     pub(super) fn dereg_mr(&mut self, id: ContextId, mr: MrId) -> Wait {
         let Some(region) = self.regions.remove(&mr) else { return Wait::default() };
         self.context_mut(id).regions -= 1;
+        self.forget_pages(id, mr, region.address);
         self.free_key(id, region.key)
     }
 }

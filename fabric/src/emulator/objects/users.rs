@@ -24,6 +24,8 @@ pub enum Settling {
     Departed(ContextId, u32),
     /// A completion queue had this ring before.
     Resized(CompletionRing),
+    /// The context's library may move the pages that it announced with this ticket.
+    Held(ContextId, u64),
     ContextEnded,
 }
 
@@ -70,6 +72,9 @@ impl Objects {
                 self.contexts.entry(id).and_modify(|context| _ = context.departing.remove(&number));
             }
             Settling::Resized(old) => self.finish_resize(&old),
+            Settling::Held(id, ticket) => {
+                _ = self.contexts.get(&id).map(|context| context.side.header.note_held(ticket))
+            }
             Settling::ContextEnded => self.stragglers.retain(User::is_there),
         }
     }

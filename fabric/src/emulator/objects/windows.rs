@@ -15,7 +15,7 @@ pub struct Window {
     type_2: bool,
     key: Key,
     pd: PdId,
-    bound: Option<KeyEntry>,
+    pub(super) bound: Option<KeyEntry>,
 }
 
 /// Whether a window's old key can be let go of yet.
@@ -60,9 +60,9 @@ impl Objects {
         let pd = self.registry.parents(mw)[0];
         self.registry.set_parents(mw, &Vec::from_iter([pd].into_iter().chain(mr.map(Handle::from))));
         self.windows.entry(mw).and_modify(|window| window.bound = entry);
-        if let (Some(entry), Some(id)) = (entry, self.owner(mw)) {
+        if let (Some(entry), Some(mr), Some(id)) = (entry, mr, self.owner(mw)) {
             self.windows.entry(mw).and_modify(|window| window.key = entry.key);
-            self.contexts[&id].side.keys().grant(&entry);
+            self.publish_key(id, mr, &entry);
         }
     }
 

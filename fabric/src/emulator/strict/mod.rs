@@ -1,5 +1,7 @@
 //! `--strict`: misuse that hardware lets pass by luck.
 
+mod memory;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::Hasher;
 

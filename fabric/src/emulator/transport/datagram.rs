@@ -71,7 +71,10 @@ impl Turn<'_> {
                 }
             };
             match self.queues.engine.deliver(sender, &route, work, None) {
-                Ok(()) => self.record_receive(responder, ""),
+                Ok(()) => {
+                    self.report_misuse(qp_id, work);
+                    self.record_receive(responder, "");
+                }
                 Err(Stall::Busy) => busy.push((responder, route)),
                 Err(stall) => {
                     let cause = self.describe(stall, qp_id, responder);

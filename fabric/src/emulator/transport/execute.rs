@@ -15,6 +15,9 @@ const LONG_WAIT: Duration = Duration::from_secs(2);
 /// A sender that keeps a claim or a lock this long is stopped or dead.
 const STUCK: Duration = Duration::from_millis(50);
 
+/// How soon to look again at a buffer whose pages are moving.
+const MOVING: Duration = Duration::from_millis(1);
+
 pub enum Step {
     Finished,
     Retry(Instant),
@@ -61,6 +64,7 @@ impl Turn<'_> {
                 );
             }
             Ok(length) => length,
+            Err(Stall::Busy) => return Step::Retry(self.now + MOVING),
             Err(stall) => return self.fail_request(qp_id, sender, request, WcStatus::of(stall), &stall.to_string()),
         };
         if transport == Transport::Ud {
@@ -124,6 +128,9 @@ impl Turn<'_> {
         let unchecked = work.opcode == Opcode::SendWithInv && window.is_none();
         let result =
             if unchecked { Err(Stall::NoReceive) } else { self.queues.engine.deliver(sender, route, work, None) };
+        if result.is_ok() {
+            self.report_misuse(qp_id, work);
+        }
         match (window, result) {
             (Some(mw), Ok(())) => self.objects.rebind(mw, None, None),
             (Some(mw), Err(_)) => self.objects.restore_window(mw),

@@ -19,6 +19,7 @@ use crate::network::Network;
 use crate::shm::{Board, SendQueue};
 use crate::site::CallSite;
 use crate::survey::Stall;
+use crate::verbs::Work;
 
 /// What all QPs together may copy before the supervisor looks at its sockets again.
 const ROUND_BYTES: u64 = 8 << 20;
@@ -200,6 +201,13 @@ impl Turn<'_> {
     fn hear_engine(&mut self) {
         while let Some(news) = self.queues.engine.news.pop() {
             self.objects.hear(news);
+        }
+    }
+
+    /// Reports what the engine saw of the memory that a request has just touched.
+    fn report_misuse(&mut self, qp_id: QpId, work: &Work) {
+        for misuse in self.queues.engine.opener.misuse.drain(..) {
+            self.strict.audit_transfer(self.objects, self.network, qp_id, work, misuse);
         }
     }
 
