@@ -1,12 +1,11 @@
 //! The recipes of docs/testing.md for test runners and CI services, run as they are written there.
 
-mod support;
-
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use support::{Fabric, quote, require, source};
+use crate::pytest::with_plugin;
+use crate::support::{Fabric, quote, require, source};
 
 /// A user's test, which passes only on a node with the fixture that the recipes name.
 const CHECK: &str = "ibv_devinfo -d fake0 | grep link_layer.*Ethernet";
@@ -19,11 +18,11 @@ fn recipe(heading: &str, language: &str) -> String {
     block.split_once("```").unwrap().0.into()
 }
 
-/// The commands of a CI job, without those that install, which `scripts/test-install` covers.
+/// The commands of a CI job, without those that install, which `scripts/test-release` covers.
 fn steps(service: &str, prefix: &str) -> Vec<String> {
     let job = recipe(service, "yaml");
     let commands = job.lines().filter_map(|line| line.trim().strip_prefix(prefix));
-    commands.filter(|command| !command.contains(" install ")).map(Into::into).collect()
+    commands.filter(|command| !command.contains(" install ") && !command.starts_with("curl ")).map(Into::into).collect()
 }
 
 /// A CI machine that forbids namespaces, with Debian's tools.
@@ -82,14 +81,13 @@ fn pytest_calls_verbs_in_a_shared_fabric() {
 }
 
 #[test]
-fn a_pytest_fixture_gives_a_test_a_fabric() {
-    require("pytest-3", "python3-pytest");
+fn the_pytest_fixture_gives_a_test_a_fabric() {
     let script = format!("{ENTER_PYTHON_PROJECT}\npython3 -m pytest");
-    machine()
+    with_plugin(machine())
         .file("project/test_user.py", recipe("pytest", "python"))
         .outside(&script)
         .assert_success()
-        .assert_printed("1 passed");
+        .assert_printed("2 passed");
 }
 
 #[test]
@@ -97,7 +95,7 @@ fn a_github_job_keeps_its_fabric_across_steps() {
     // Each step is a new shell, with the variables that earlier steps wrote to GITHUB_ENV.
     let step =
         |command| format!("mapfile -t variables <$GITHUB_ENV; env \"${{variables[@]}}\" bash -ec {}\n", quote(command));
-    let job: String = steps("GitHub Actions", "- run: ").iter().map(String::as_str).map(step).collect();
+    let job: String = steps("GitHub Actions, by hand", "- run: ").iter().map(String::as_str).map(step).collect();
     let machine = machine().file("variables", "").env("GITHUB_ENV", "variables");
     machine.outside(&job).assert_success().assert_printed("Ethernet");
 }
