@@ -7,6 +7,7 @@ mod footprint;
 mod support;
 mod table;
 mod transfers;
+mod view;
 
 use table::Table;
 
@@ -16,4 +17,5 @@ fn main() {
     let table = Table::start(words, rounds);
     transfers::measure(&table);
     footprint::measure(&table);
+    view::measure(&table);
 }

@@ -8,3 +8,4 @@ pub mod supervisor;
 pub mod sweep;
 pub mod symbols;
 pub mod sysfs;
+pub mod view;

@@ -17,6 +17,7 @@ mod ssh;
 mod start;
 mod status;
 mod sweep;
+mod view;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -39,6 +40,7 @@ enum Command {
     Down,
     Status(status::Args),
     Fault(fault::Args),
+    View(view::Args),
     Fixtures(fixtures::Args),
     Check(check::Args),
     Render(render::Args),
@@ -74,6 +76,7 @@ fn dispatch(matches: &ArgMatches) -> Result<ExitCode> {
         Command::Down => job::down(),
         Command::Status(args) => status::run(args),
         Command::Fault(args) => fault::run(args),
+        Command::View(args) => view::run(args),
         Command::Fixtures(args) => fixtures::run(args),
         Command::Check(args) => check::run(args),
         Command::Render(args) => render::run(args),

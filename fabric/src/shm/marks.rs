@@ -4,9 +4,10 @@
 //! for each part of the address space that has ever had a mark.
 
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use super::atomic::AtomicU64;
 use super::shadow::{FREED, GRANULE, HEAP_REDZONE, LENT, POISONED_BY_HAND, SCRATCH, Shadows};
 use super::{Mapping, Span};
 

@@ -1,12 +1,13 @@
 //! Copies into and out of a process's registered memory.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::atomic::AtomicU64;
 use super::mapping::Mapping;
 use super::{Aliases, Flaw, Shadows, Span, is_alias};
 use crate::VerbError;

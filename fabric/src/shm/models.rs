@@ -9,7 +9,7 @@ use super::atomic::modelled::Access::{Fence, Load, Store, Update};
 use super::atomic::modelled::{Weakening, always};
 use super::*;
 use crate::address::{Key, Qpn};
-use crate::ids::{Handle, Id};
+use crate::ids::{Handle, Id, PdId};
 use crate::verbs::{Access, Completion, QpState, Sge, WcOpcode, WcStatus};
 
 const SENDERS: [ContextId; 2] = [ContextId(3), ContextId(4)];
@@ -52,7 +52,7 @@ impl World {
 
     fn region(&self, address: u64) -> KeyEntry {
         let key = self.keys().key(0, 1);
-        KeyEntry { key, kind: KeyKind::Region, pd: 1, access: Access::empty(), iova: address, length: 8, address }
+        KeyEntry { key, kind: KeyKind::Region, pd: PdId(1), access: Access::empty(), iova: address, length: 8, address }
     }
 
     /// Does `work` as a posting thread does: inside a hazard.

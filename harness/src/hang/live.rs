@@ -10,7 +10,7 @@ use fabric::survey::{Release, Survey};
 use serde::{Deserialize, Serialize};
 
 use super::{Scope, is_uncalled, may_have_suspects, report};
-use crate::nodes::{Result, Site};
+use crate::nodes::{Error, Site};
 use crate::symbols::Symbols;
 
 /// How long nothing must move. A thread that spins on a crowded machine gets several turns in this time.
@@ -31,7 +31,7 @@ pub struct Hang {
 ///
 /// # Errors
 /// If the supervisor is gone.
-pub fn observe(site: &Site, scope: Scope) -> Result<(Survey, Hang)> {
+pub fn observe(site: &Site, scope: Scope) -> Result<(Survey, Hang), Error> {
     let before = survey(site)?;
     if scope == Scope::Suspects && !may_have_suspects(&before) {
         return Ok((before, Hang::default()));
@@ -44,7 +44,7 @@ pub fn observe(site: &Site, scope: Scope) -> Result<(Survey, Hang)> {
     Ok((after, Hang { lines, is_abandoned }))
 }
 
-fn survey(site: &Site) -> Result<Survey> {
+fn survey(site: &Site) -> Result<Survey, Error> {
     let mut survey = expect_reply!(site.ask(&Request::Survey)?, Reply::Survey)?;
     survey.releases.retain(still_waits);
     Ok(survey)

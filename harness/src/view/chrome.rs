@@ -82,7 +82,16 @@ fn naming(what: &str, (pid, tid): (usize, usize), name: &str) -> Value {
 fn entry<'a>(trace: &Trace, event: &Event, ph: &'static str, name: &'a str) -> Entry<'a> {
     let facts = trace.facts(event);
     let (pid, tid) = track(trace, facts.end);
-    Entry { ph, name, cat: Class::of(facts).name(), ts: event.ns as f64 / 1000.0, pid, tid, id2: None, args: Map::new() }
+    Entry {
+        ph,
+        name,
+        cat: Class::of(facts).name(),
+        ts: event.ns as f64 / 1000.0,
+        pid,
+        tid,
+        id2: None,
+        args: Map::new(),
+    }
 }
 
 fn arguments(trace: &Trace, event: &Event) -> Map<String, Value> {

@@ -122,5 +122,9 @@ fn write_data(out: &mut impl Write, trace: &Trace, lanes: &[usize], rows: &[Row<
         "texts": Vec::from_iter(trace.arguments.iter().map(chart::describe).chain(texts)),
     });
     // Only a `<` can end the element or start a comment in it.
-    writeln!(out, r#"<script id="tables" type="application/json">{}</script>"#, tables.to_string().replace('<', r"\u003c"))
+    writeln!(
+        out,
+        r#"<script id="tables" type="application/json">{}</script>"#,
+        tables.to_string().replace('<', r"\u003c")
+    )
 }

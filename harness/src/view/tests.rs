@@ -23,7 +23,8 @@ fn parse(text: &str) -> Trace {
 fn chart(text: &str) -> Vec<String> {
     let trace = parse(text);
     let node = |end: Option<usize>| end.map_or("", |end| &trace.nodes[trace.ends[end].node]);
-    let describe = |row: &chart::Row<'_>| format!("{}>{} {}", node(row.from), node(row.to), row.label().next().unwrap());
+    let describe =
+        |row: &chart::Row<'_>| format!("{}>{} {}", node(row.from), node(row.to), row.label().next().unwrap());
     chart::rows(&trace).iter().map(describe).collect()
 }
 
@@ -79,7 +80,8 @@ fn a_request_of_the_first_release_goes_to_its_qps_only_receiver() {
         chart(&text(&connected)),
         ["a>b qp 0x1 RDMA_READ", "a>b qp 0x1 SEND", "b> qp 0x9 RECV", "a> qp 0x1 BIND_MW"]
     );
-    let datagrams = [post("qp 0x2", "SEND"), receive("b"), post("qp 0x2", "SEND"), receive("c"), post("qp 0x2", "SEND")];
+    let datagrams =
+        [post("qp 0x2", "SEND"), receive("b"), post("qp 0x2", "SEND"), receive("c"), post("qp 0x2", "SEND")];
     let arrows: Vec<_> = chart(&text(&datagrams)).iter().step_by(2).map(|row| row[..3].to_owned()).collect();
     assert_eq!(arrows, ["a>b", "a>c", "a> "]);
 }
@@ -95,7 +97,8 @@ fn a_named_peer_outranks_a_neighbouring_line() {
 
 #[test]
 fn a_connection_request_follows_the_call_that_sent_it() {
-    let events = [("a", "cm_id 0", "cm", "CONNECT_REQUEST", json!({})), ("b", "cm_id 1", "cm", "rdma_connect", json!({}))];
+    let events =
+        [("a", "cm_id 0", "cm", "CONNECT_REQUEST", json!({})), ("b", "cm_id 1", "cm", "rdma_connect", json!({}))];
     assert_eq!(chart(&text(&events)), ["b> cm_id 1 rdma_connect", "b>a cm_id 0 CONNECT_REQUEST"]);
 }
 
@@ -112,7 +115,8 @@ fn chromes_format_has_a_span_for_a_request_and_keeps_unknown_fields() {
     let mut written = Vec::new();
     write_chrome_json(&mut written, &parse(&failure().replace(r#""bytes":8"#, r#""bytes":8,"later":[1]"#))).unwrap();
     let document: Value = serde_json::from_slice(&written).unwrap();
-    let phase = |ph: &str| Vec::from_iter(document["traceEvents"].as_array().unwrap().iter().filter(|it| it["ph"] == ph));
+    let phase =
+        |ph: &str| Vec::from_iter(document["traceEvents"].as_array().unwrap().iter().filter(|it| it["ph"] == ph));
     let (begin, end) = (phase("b")[0], phase("e")[0]);
     assert_eq!((&begin["ts"], &end["ts"], &begin["id2"]), (&json!(0.0), &json!(1.0), &end["id2"]));
     let [post, completion] = phase("i")[..] else { panic!("{document}") };

@@ -115,7 +115,7 @@ impl Departure {
 
     /// Follows pages that the call has moved.
     pub fn follow(&self, change: Move) {
-        in_hook(|regions| Some(drop(self.announce(regions, change))));
+        in_hook(|regions| Some(self.announce(regions, change).len()));
     }
 
     /// Undoes the parking, because the call has failed.

@@ -232,6 +232,6 @@ pub fn trim<T>(call: impl FnOnce() -> T) -> T {
         Some(Span::union(std::mem::take(&mut resident)))
     });
     lost.iter().flatten().for_each(|pages| replace_lost(*pages, newer));
-    in_hook(|_| Some(drop(lost)));
+    in_hook(|_| lost.map(drop));
     result
 }

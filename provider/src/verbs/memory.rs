@@ -14,8 +14,8 @@ use fabric::{VerbError, expect_reply, require};
 use super::object::{self, public};
 use super::{call, domain, pinning, post, private};
 use crate::edge;
-use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
 use crate::pages::Pin;
+use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
 
 pub struct Region {
     access: Access,

@@ -164,4 +164,4 @@ macro_rules! modelled {
 }
 
 modelled!(AtomicU32, u32, narrow: swap, fetch_add, fetch_sub, fetch_and, fetch_or);
-modelled!(AtomicU64, u64, wide: swap, fetch_add, fetch_sub, fetch_and, fetch_or);
+modelled!(AtomicU64, u64, wide: swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max);
