@@ -3,6 +3,7 @@
 use std::env;
 use std::error::Error;
 use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -36,24 +37,51 @@ fn setting(name: &str) -> Option<String> {
 }
 
 fn embed() -> Result<()> {
-    for input in ["provider", "fabric", "Cargo.toml", "Cargo.lock"] {
-        if !Path::new(input).exists() {
-            return Err(
-                format!("{input} is missing: fakeverbs builds from its whole repository, by git or by path").into()
-            );
-        }
+    for input in ["provider", "fabric", "Cargo.toml", "Cargo.lock"].into_iter().filter(|it| Path::new(it).exists()) {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // Clippy runs no code, and cargo gives it an OUT_DIR of its own.
     let is_linting = env::var("RUSTC_WORKSPACE_WRAPPER").is_ok_and(|wrapper| wrapper.ends_with("clippy-driver"));
-    let bytes = if is_linting { Vec::new() } else { std::fs::read(build_library(&out)?)? };
+    let bytes = match setting("FAKEVERBS_PROVIDER_FILE") {
+        _ if is_linting => Vec::new(),
+        Some(file) => {
+            println!("cargo::rerun-if-changed={file}");
+            std::fs::read(&file).map_err(|error| format!("FAKEVERBS_PROVIDER_FILE: {file}: {error}"))?
+        }
+        None => std::fs::read(build_library(&out)?)?,
+    };
     let library = out.join("libfakeverbs.so");
     std::fs::write(&library, &bytes)?;
     let mut hasher = DefaultHasher::new();
     hasher.write(&bytes);
     println!("cargo::rustc-env=FAKEVERBS_LIBRARY_FILE={}", library.display());
     println!("cargo::rustc-env=FAKEVERBS_LIBRARY_ID={:016x}", hasher.finish());
+    Ok(())
+}
+
+/// `cargo vendor` puts each crate in a directory of its own. This lays the library's two out as the repository has
+/// them, and takes their dependencies from the same place.
+fn use_vendored_sources(cargo: &mut Command, out: &Path) -> Result<()> {
+    let (vendor, layout) = (std::fs::canonicalize("..")?, out.join("sources"));
+    let find = |name: &str| {
+        let names = [format!("fakeverbs-{name}-{}", env!("CARGO_PKG_VERSION")), format!("fakeverbs-{name}")];
+        let found = names.into_iter().map(|name| vendor.join(name)).find(|path| path.exists());
+        found.ok_or_else(|| format!("{name} is missing: fakeverbs builds from its repository, or from `cargo vendor`"))
+    };
+    let (provider, copy) = (find("provider")?, layout.join("provider"));
+    let _ = std::fs::remove_dir_all(&layout);
+    std::fs::create_dir_all(&copy)?;
+    symlink(find("fabric")?, layout.join("fabric"))?;
+    ["src", "build.rs"].into_iter().try_for_each(|name| symlink(provider.join(name), copy.join(name)))?;
+    let own = std::fs::read_to_string("Cargo.toml")?;
+    let profiles = own.find("\n[profile.").map_or("", |start| &own[start..]);
+    let manifest = std::fs::read_to_string(provider.join("Cargo.toml"))?;
+    std::fs::write(copy.join("Cargo.toml"), format!("{manifest}\n[workspace]\n{profiles}"))?;
+    cargo.current_dir(copy).args(["--offline", "--config", "source.crates-io.replace-with='fakeverbs-siblings'"]);
+    // Cargo takes no two sources with one directory, and the user's own names this one.
+    symlink(vendor, layout.join("siblings"))?;
+    cargo.args(["--config", "source.fakeverbs-siblings.directory='../siblings'"]);
     Ok(())
 }
 
@@ -69,8 +97,14 @@ fn build_library(out: &Path) -> Result<PathBuf> {
     let flags = setting("FAKEVERBS_PROVIDER_RUSTFLAGS").unwrap_or_default();
 
     let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.arg("build");
+    if Path::new("provider").exists() {
+        cargo.arg("--locked");
+    } else {
+        use_vendored_sources(&mut cargo, out)?;
+    }
     cargo
-        .args(["build", "--locked", "--package", "fakeverbs-provider", "--profile", profile])
+        .args(["--package", "fakeverbs-provider", "--profile", profile])
         // The library turns a panic into an errno, whatever the user's own profiles say.
         .args(["--config", &format!("profile.{profile}.panic='unwind'")])
         .arg("--target-dir")

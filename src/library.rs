@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -90,7 +90,7 @@ impl Place {
         // Before making anything: under `sudo`, HOME may be another user's.
         self.check_path(&base)?;
         let named = base.join(&self.below);
-        DirBuilder::new().recursive(true).mode(0o700).create(&named)?;
+        DirBuilder::new().recursive(true).mode(mode()).create(&named)?;
         let metadata = fs::symlink_metadata(&named)?;
         if !metadata.is_dir() || metadata.uid() != geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
             return Err(io::Error::other(format!("{} is not a directory that only you can write", named.display())));
@@ -121,6 +121,11 @@ impl Place {
     }
 }
 
+/// Root's programs may become another user and then start further ones, which must be able to load the library.
+fn mode() -> u32 {
+    if geteuid().is_root() { 0o755 } else { 0o700 }
+}
+
 fn others_can_replace_entries(directory: &Metadata, system: u32) -> bool {
     let others_write = if directory.gid() == getegid().as_raw() { 0o002 } else { 0o022 };
     let open = directory.mode() & others_write != 0 && directory.mode() & libc::S_ISVTX == 0;
@@ -147,9 +152,10 @@ fn unpack(directory: &Path) -> io::Result<PathBuf> {
         }
         return Ok(library);
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(&build)?;
+    DirBuilder::new().recursive(true).mode(mode()).create(&build)?;
     let mut file = tempfile::NamedTempFile::new_in(&build)?;
     file.write_all(LIBRARY)?;
+    file.as_file().set_permissions(fs::Permissions::from_mode(mode() & 0o644))?;
     file.as_file().sync_data()?;
     file.persist(&library)?;
     remove_old_builds(directory);

@@ -149,7 +149,7 @@ class Fabric:
 
     @property
     def explanations(self) -> str:
-        """What `--explain` has printed so far."""
+        """What `--explain` has printed so far. A line comes a quarter of a second after its failure."""
         return read_text(self._log)
 
     def stop(self) -> None:

@@ -12,6 +12,7 @@ from .fabric import Fabric, FabricError, Options
 from .process import Process
 
 FABRIC = pytest.StashKey[Fabric]()
+HAS_FAILED = pytest.StashKey[bool]()
 NAMES = [field.name for field in dataclasses.fields(Options)]
 # A failing test shows the last programs that it started, and the end of each one's output.
 PROCESSES_SHOWN = 10
@@ -41,11 +42,15 @@ def fabric(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     report = (yield).get_result()
     started = item.stash.get(FABRIC, None)
-    if started is None or not report.failed or call.when == "teardown":
+    if started is None:
         return
-    for process in started.processes[-PROCESSES_SHOWN:]:
-        report.sections.append((f"fakeverbs {process}", _describe(process)))
-    report.sections.append(("fakeverbs explanations", started.explanations + _summary(started)))
+    if call.when != "teardown" and report.failed:
+        item.stash[HAS_FAILED] = True
+        for process in started.processes[-PROCESSES_SHOWN:]:
+            report.sections.append((f"fakeverbs {process}", _describe(process)))
+    elif call.when == "teardown" and report.passed and HAS_FAILED in item.stash:
+        # They are complete only once the fabric has ended. pytest shows a late section if it has this word.
+        report.sections.append(("fakeverbs explanations, at teardown", started.explanations + _summary(started)))
 
 
 def _options(item: pytest.Item) -> Options:

@@ -30,6 +30,7 @@ const FIRST_RUN_ONLY: [&str; 3] = ["trace", "pcap", "timeout"];
 
 /// Test a command's error paths: fail each of its RDMA calls in turn, and report crashes, hangs and misuse.
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// How many runs go on at once [default: one for each CPU].
     #[arg(short, long, value_name = "N")]
@@ -176,8 +177,8 @@ fn try_all(runs: &Runs, trials: Vec<Trial>, limit: Duration, jobs: usize) -> io:
     thread::scope(|scope| {
         let (sender, results) = mpsc::channel();
         for sender in vec![sender; jobs.min(total)] {
-            let attempt = move |(index, trial)| sender.send(runs.try_one(trial, limit).map(|verdict| (index, verdict)));
-            thread::Builder::new().spawn_scoped(scope, || std::iter::from_fn(&next).try_for_each(attempt).is_ok())?;
+            let attempt = move |(index, trial)| sender.send(runs.try_one(trial, limit).map(|it| (index, it))).ok();
+            thread::Builder::new().spawn_scoped(scope, || std::iter::from_fn(&next).try_for_each(attempt).is_some())?;
         }
         let (mut verdicts, mut bad) = (Vec::new(), 0);
         show_progress(0, total, bad);

@@ -14,7 +14,7 @@ fn misuse_and_leaks_name_their_calls() {
         &["changed before", "; posted in submit (rig.c:", "from changed_buffer (mistakes.c:", "; polled in "],
     );
     assert_line(&outcome, &["deregistered while", "; called in deregister", &place("mistakes.c", "ibv_dereg_mr")]);
-    assert_line(&outcome, &["leaked", "the oldest, pd ", "from leak (mistakes.c:"]);
+    assert_line(&outcome, &["leaked", "the oldest, pd ", "was made in open_side (rig.c:"]);
 }
 
 #[test]

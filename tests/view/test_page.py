@@ -20,7 +20,8 @@ def browser():
     options = webdriver.FirefoxOptions()
     options.binary_location = str(PROGRAMS / "FirefoxApp/firefox")
     options.add_argument("-headless")
-    with webdriver.Firefox(options, webdriver.FirefoxService(str(PROGRAMS / "geckodriver"))) as firefox:
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(PROGRAMS.parent / "lib")}
+    with webdriver.Firefox(options, webdriver.FirefoxService(str(PROGRAMS / "geckodriver"), env=environment)) as firefox:
         firefox.set_window_size(1300, 900)
         yield firefox
 

@@ -21,6 +21,9 @@ pub const NODE_VARIABLE: &str = "FAKEVERBS_NODE";
 /// `mount` or `preload`: how the process's node is isolated.
 pub const ISOLATION_VARIABLE: &str = "FAKEVERBS_ISOLATION";
 
+/// In a fabric that root has started: a secret second name of the supervisor's socket, which any user may connect to.
+pub const PASS_VARIABLE: &str = "FAKEVERBS_PASS";
+
 /// The supervisor's socket, in the fabric's directory.
 pub const SOCKET_NAME: &str = "control";
 

@@ -1,5 +1,7 @@
 //! The requester's side of a copy: inline data, this process's buffers, or in the kernel another process's.
 
+use std::sync::atomic::{Ordering::Release, fence};
+
 use super::{KeyRole, Opener, Sender, Stall, Touch};
 use crate::address::Key;
 use crate::shm::{CopyError, Posted, Span, Target};
@@ -132,6 +134,17 @@ impl Payload {
             return to.write(source, there);
         }
         let body = self.length - tail;
+        // Only x86 keeps the order of the stores within one system call.
+        if tail != 0 && !cfg!(target_arch = "x86_64") {
+            for (skip, take) in [(0, body), (body, tail)] {
+                fence(Release);
+                to.write(
+                    &Vec::from_iter(Span::window(source, skip, take)),
+                    &Vec::from_iter(Span::window(there, skip, take)),
+                )?;
+            }
+            return Ok(());
+        }
         self.here.clear();
         self.here.extend(Span::window(&[Span::of(prefix)], 0, u64::MAX));
         self.here.extend(Span::window(source, 0, body).chain(Span::window(source, body, tail)));
@@ -184,6 +197,7 @@ impl Payload {
             let bytes = &mut self.buffer[..step as usize];
             if outward {
                 own.read_into(bytes, &self.here).map_err(|_| CopyError::Here)?;
+                fence(Release);
                 peer.write(&[Span::of(bytes)], &self.there)?;
             } else {
                 peer.read_into(bytes, &self.there)?;

@@ -57,6 +57,10 @@ fn each_fault_reads_as_what_it_says() {
         ("delay b 2ms", rule(Scope::Node(b), Effect::Delay(Duration::from_millis(2)), Trigger::Always)),
         ("cm-reject a", rule(Scope::Node(a), Effect::Connection(Injected::Reject, Step::Connect), Trigger::Always)),
         ("cm-timeout all", rule(Scope::All, Effect::Connection(Injected::Timeout, Step::Connect), Trigger::Always)),
+        (
+            "cm-disconnect b --at accept",
+            rule(Scope::Node(b), Effect::Connection(Injected::Disconnect, Step::Accept), Trigger::Always),
+        ),
         ("clear", Fault::Clear),
     ];
     for (line, fault) in &cases {

@@ -1,17 +1,19 @@
 //! A context's shared memory: one sparse file, mapped on demand in segments that double in size.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use rustc_hash::FxHashMap;
 
+use super::atomic::AtomicU64;
 use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice};
 use crate::{VerbError, require};
 
 const FIRST_SEGMENT: u64 = 16 * GRANULE;
 const SEGMENTS: usize = 20;
-const PAGE: u64 = 4096;
+const SMALLEST_BLOCK: u64 = 4096;
 
 /// Where segment `index` starts in the file.
 fn segment_start(index: usize) -> u64 {
@@ -96,7 +98,7 @@ impl Allocator {
     /// Allocates `size` bytes within one segment. The first block is at offset 0.
     pub fn allocate(&mut self, arena: &Arena, size: u64) -> Result<Block, VerbError> {
         // Four sizes for each power of two bound both the waste and the number of free lists.
-        let size = size.next_multiple_of((size.next_power_of_two() / 8).max(PAGE));
+        let size = size.next_multiple_of((size.next_power_of_two() / 8).max(SMALLEST_BLOCK));
         if let Some(offset) = self.free.get_mut(&size).and_then(Vec::pop) {
             return Ok(Block { offset, size });
         }
@@ -118,19 +120,18 @@ impl Allocator {
     /// Gives a block's pages back to the system.
     pub fn free(&mut self, arena: &Arena, block: Block) {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        // A block that could not be zeroed is not used again.
-        if fallocate(arena.file(), mode, block.offset as i64, block.size as i64).is_ok() {
-            self.free.entry(block.size).or_default().push(block.offset);
+        // gVisor punches no holes. Reading first leaves the pages alone that were never written.
+        if fallocate(arena.file(), mode, block.offset as i64, block.size as i64).is_err() {
+            let Some(words) = arena.slice::<AtomicU64>(block.offset, block.size as usize / 8) else { return };
+            words.iter().filter(|word| word.load(Relaxed) != 0).for_each(|word| word.store(0, Relaxed));
         }
+        self.free.entry(block.size).or_default().push(block.offset);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::Ordering::Relaxed;
-
     use super::*;
-    use crate::shm::atomic::AtomicU64;
 
     #[test]
     fn a_block_larger_than_a_segment_is_mapped_whole() {

@@ -16,6 +16,12 @@ use crate::verbs::Sge;
 /// The granule of allocation and mapping: a multiple of every page size.
 pub const GRANULE: u64 = 64 << 10;
 
+/// The size of the machine's pages.
+pub fn page_size() -> u64 {
+    // SAFETY: the call reads a value that the loader was given.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) }
+}
+
 /// A type that may live in shared memory.
 ///
 /// # Safety

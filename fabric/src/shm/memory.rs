@@ -21,12 +21,14 @@ const MAX_RANGES: usize = crate::verbs::MAX_SGE + 4;
 
 /// The calling thread's entry still works once the main thread has ended.
 fn open_own_memory() -> std::io::Result<std::fs::File> {
-    use nix::sys::prctl::{get_dumpable, set_dumpable};
+    use nix::sys::prctl::set_dumpable;
     let open = |path| std::fs::File::options().read(true).write(true).open(path);
     let open_either = || open("/proc/thread-self/mem").or_else(|_| open("/proc/self/mem"));
     // After a change of user the file belongs to root, until the process is dumpable again. An open one keeps working.
     open_either().or_else(|error| {
-        if get_dumpable() != Ok(false) {
+        // With `suid_dumpable` 2 the answer is 2, which a process can't set again. 0 is the stricter.
+        // SAFETY: the call takes no pointer.
+        if unsafe { libc::prctl(libc::PR_GET_DUMPABLE) } == 1 {
             return Err(error);
         }
         set_dumpable(true)?;

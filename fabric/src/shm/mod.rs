@@ -28,7 +28,7 @@ pub use board::{Board, BoardSpec, Traffic, WordLock};
 pub use cq::{CompletionRing, CqSpec, Entry, Pushed, Tag};
 pub use header::{Gate, Hazard, Header, Presence};
 pub use keys::{Denial, KeyEntry, KeyKind, KeyTable, LastRegion};
-pub use mapping::{Hint, Mapping, Ref, Shared, Slice, prefetch_for_write};
+pub use mapping::{Hint, Mapping, Ref, Shared, Slice, page_size, prefetch_for_write};
 pub(crate) use mapping::{create_file, load_bytes, store_bytes};
 pub use marks::Marks;
 pub use memory::{Canary, CopyError, Memory, MemorySpec, Target};

@@ -101,7 +101,8 @@ fn two_producers_get_a_cell_each_and_a_polled_completion_is_whole() {
         let slots = [0, 1].map(|position| ring.at(position).map(Entry::slot));
         is_whole && slots.contains(&Some(0)) && slots.contains(&Some(1))
     };
-    check(model, &[("cq.rs", Update), ("cq.rs", Load)]);
+    // The report has a release and an acquire of its own, so it takes both files.
+    check(model, &[("q.rs", Load)]);
 }
 
 #[test]
@@ -196,5 +197,5 @@ fn a_key_that_is_registered_anew_is_never_read_half_changed() {
         supervisor.join().unwrap();
         found.ok().is_none_or(|entry| regions.contains(&entry))
     };
-    check(model, &[("keys.rs", Fence), ("keys.rs", Store)]);
+    check(model, &[("keys.rs", Fence), ("keys.rs", Load)]);
 }

@@ -16,11 +16,12 @@ impl Builtin {
     }
 }
 
+// The files are reached through a link in this crate, which has `cargo vendor` copy them with it.
 macro_rules! builtins {
     ($folder:literal: $($name:literal),+) => {
         &[$(Builtin {
             name: $name,
-            text: include_str!(concat!("../../../sysfs-fixtures/", $folder, $name, ".toml")),
+            text: include_str!(concat!("../../sysfs-fixtures/", $folder, $name, ".toml")),
         }),+]
     };
 }
@@ -31,7 +32,8 @@ pub const DEFAULT_FIXTURE: &str = "ib-pair";
 /// The built-in topologies.
 pub const FIXTURES: &[Builtin] = builtins!("":
     "ib-pair", "roce-pair", "iwarp-pair", "back-to-back", "bond", "container-subset", "gid-holes", "grh-required",
-    "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name", "ports-not-up", "vpi", "zero-guid"
+    "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name", "ports-not-up", "soft-roce", "vpi",
+    "zero-guid"
 );
 
 /// The hardware models. The first is the default, and the others state how they differ from it.

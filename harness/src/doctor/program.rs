@@ -10,23 +10,23 @@ use super::elf::Object;
 use super::loader::{Dependency, Loader};
 use super::{Fault, Kind};
 
-/// The RDMA libraries, by the start of their names, with the Debian and the Fedora package of each.
+/// The RDMA libraries, by name, with the Debian and the Fedora package of each.
 const LIBRARIES: [(&str, &str, &str); 15] = [
-    ("libibverbs.", "libibverbs1", "libibverbs"),
-    ("librdmacm.", "librdmacm1", "librdmacm"),
-    ("libibumad.", "libibumad3", "libibumad"),
-    ("libibmad.", "libibmad5", "infiniband-diags"),
-    ("libefa.", "ibverbs-providers", "libibverbs"),
-    ("libhns.", "ibverbs-providers", "libibverbs"),
-    ("libionic.", "ibverbs-providers", "libibverbs"),
-    ("libmana.", "ibverbs-providers", "libibverbs"),
-    ("libmlx4.", "ibverbs-providers", "libibverbs"),
-    ("libmlx5.", "ibverbs-providers", "libibverbs"),
-    ("libfabric.", "libfabric1", "libfabric"),
-    ("libpsm2.", "libpsm2-2", "libpsm2"),
-    ("libucp.", "libucx0", "ucx"),
-    ("libucs.", "libucx0", "ucx"),
-    ("libuct.", "libucx0", "ucx"),
+    ("libibverbs", "libibverbs1", "libibverbs"),
+    ("librdmacm", "librdmacm1", "librdmacm"),
+    ("libibumad", "libibumad3", "libibumad"),
+    ("libibmad", "libibmad5", "infiniband-diags"),
+    ("libefa", "ibverbs-providers", "libibverbs"),
+    ("libhns", "ibverbs-providers", "libibverbs"),
+    ("libionic", "ibverbs-providers", "libibverbs"),
+    ("libmana", "ibverbs-providers", "libibverbs"),
+    ("libmlx4", "ibverbs-providers", "libibverbs"),
+    ("libmlx5", "ibverbs-providers", "libibverbs"),
+    ("libfabric", "libfabric1", "libfabric"),
+    ("libpsm2", "libpsm2-2", "libpsm2"),
+    ("libucp", "libucx0", "ucx"),
+    ("libucs", "libucx0", "ucx"),
+    ("libuct", "libucx0", "ucx"),
 ];
 
 /// A program's links.
@@ -40,7 +40,9 @@ pub struct Program {
 }
 
 fn packages(library: &str) -> Option<(&'static str, &'static str)> {
-    LIBRARIES.iter().find(|(start, ..)| library.starts_with(start)).map(|&(_, debian, fedora)| (debian, fedora))
+    // auditwheel gives a wheel's copy a name like `libibverbs-1a2b3c4d.so.1.14.44.0`.
+    let name = library.split(['.', '-']).next()?;
+    LIBRARIES.iter().find(|(known, ..)| name == *known).map(|&(_, debian, fedora)| (debian, fedora))
 }
 
 /// Reads a program or a library. A bare name is looked up in `PATH` first, as a shell would.

@@ -9,7 +9,7 @@ use fabric::topology::{NodeId, Topology};
 use super::directory::{self, Directory};
 use super::error::{Context, Error, Result};
 use super::keeper::{Keeper, Order};
-use super::{Invocation, Isolation, Limit, Site, launch, processes};
+use super::{Invocation, Isolation, Limit, Site, launch, pass, processes};
 use crate::supervisor::{Config, NodeChange, NodeObserver, Options, Report, Supervisor};
 
 /// What a fabric is started from.
@@ -132,7 +132,7 @@ impl Cluster {
             observer,
         };
         self.supervisor = Some(Supervisor::start(config).trying_to("start the fabric")?);
-        Ok(())
+        pass::issue(self.site.directory()).trying_to("let the fabric's daemons in")
     }
 
     fn dismantle(&mut self) -> Report {

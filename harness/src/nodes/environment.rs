@@ -6,9 +6,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::Command;
 
-use fabric::control::{FABRIC_VARIABLE, ISOLATION_VARIABLE, NODE_VARIABLE};
+use fabric::control::{FABRIC_VARIABLE, ISOLATION_VARIABLE, NODE_VARIABLE, PASS_VARIABLE};
 
-use super::Isolation;
+use super::{Isolation, pass};
 
 /// The name of the ssh stand-in, a link to `fakeverbs` in the fabric's directory.
 pub const SSH_NAME: &str = "ssh";
@@ -48,6 +48,9 @@ impl Environment {
         environment.set(FABRIC_VARIABLE, directory);
         environment.set(NODE_VARIABLE, node);
         environment.set(ISOLATION_VARIABLE, isolation.name());
+        if let Some(pass) = pass::of(directory) {
+            environment.set(PASS_VARIABLE, pass);
+        }
         environment.set("LD_PRELOAD", preload_list(&env::var_os("LD_PRELOAD").unwrap_or_default(), library));
         match env::var("ASAN_OPTIONS").unwrap_or_default() {
             options if options.contains("verify_asan_link_order") => {}

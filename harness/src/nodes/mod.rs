@@ -10,6 +10,7 @@ mod launch;
 mod mounts;
 mod namespaces;
 mod network;
+mod pass;
 mod processes;
 mod rendezvous;
 mod rtnetlink;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
@@ -173,6 +173,7 @@ fn write_once(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         fs::write(draft.path(), text)?;
+        draft.as_file().set_permissions(fs::Permissions::from_mode(0o444))?;
         fs::hard_link(draft.path(), path).or_else(|error| if path.exists() { Ok(()) } else { Err(error) })
     };
     write().trying_to(format_args!("write {}", path.display()))

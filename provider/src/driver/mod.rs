@@ -11,7 +11,7 @@ use std::sync::{Mutex, PoisonError};
 
 use fabric::abi::nldev::DRIVER_ID;
 
-use crate::{edge, membership};
+use crate::{edge, forks, membership};
 use library::Library;
 
 /// Called when a program starts to look for RDMA devices, in a fabric or not.
@@ -19,6 +19,7 @@ pub fn on_discovery() {
     // A process can hold several copies of libibverbs: Python wheels bundle their own.
     static MET: Mutex<Vec<CString>> = Mutex::new(Vec::new());
     let _ = edge::guard(|| {
+        let _forks = forks::Deferral::begin();
         let mut met = MET.lock().unwrap_or_else(PoisonError::into_inner);
         for path in library::loaded() {
             if !met.contains(&path)

@@ -7,6 +7,7 @@ use std::ffi::{CStr, CString, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::ground::export_jump;
 use crate::{edge, membership};
 
 /// Comma-separated globs on the names of devices and of their kernel drivers.
@@ -61,26 +62,11 @@ unsafe extern "C" fn fakeverbs_hides_device(device: *const c_char) -> bool {
     edge::guard(|| Ok(hides(unsafe { CStr::from_ptr(device) }))).unwrap_or(false)
 }
 
-/// Exports a function of `warnings.c` under libc's name. A cdylib exports only what Rust defines, and a jump keeps
-/// the variadic arguments in place.
-macro_rules! export {
-    ($name:ident => $body:ident) => {
-        unsafe extern "C" {
-            fn $body();
-        }
-
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::naked_asm!("jmp {}", sym $body);
-            #[cfg(target_arch = "aarch64")]
-            std::arch::naked_asm!("b {}", sym $body);
-            #[cfg(target_arch = "riscv64")]
-            std::arch::naked_asm!("tail {}", sym $body);
-        }
-    };
+unsafe extern "C" {
+    fn fakeverbs_fprintf();
+    fn fakeverbs_fprintf_chk();
 }
 
-export!(fprintf => fakeverbs_fprintf);
-export!(__fprintf_chk => fakeverbs_fprintf_chk);
+// A cdylib exports only what Rust defines, and a jump keeps the variadic arguments of `warnings.c` in place.
+export_jump!(fprintf => fakeverbs_fprintf);
+export_jump!(__fprintf_chk => fakeverbs_fprintf_chk);

@@ -4,6 +4,7 @@
 
 pub mod credentials;
 pub mod descriptor;
+mod jump;
 pub mod next;
 mod old_stat;
 mod outcome;
@@ -11,5 +12,6 @@ pub mod path;
 pub mod setting;
 mod string;
 
+pub(crate) use jump::export_jump;
 pub use outcome::{Outcome, fail, keeping_errno};
 pub use string::{bytes, copy_out, fill};

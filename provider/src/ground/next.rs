@@ -19,6 +19,10 @@ const DT_VERSYM: i64 = 0x6fff_fff0;
 const STT_GNU_IFUNC: u8 = 10;
 const VERSYM_HIDDEN: u16 = 0x8000;
 
+/// An indirect function's resolver. On aarch64 and RISC-V it takes the processor's capabilities; what follows those
+/// may be null.
+type Resolver = extern "C" fn(u64, usize, usize) -> usize;
+
 #[repr(C)]
 struct Dynamic {
     tag: i64,
@@ -159,7 +163,7 @@ impl Object {
             let symbol = &*symbols.add(index);
             let address = self.base + symbol.st_value as usize;
             Some(match symbol.st_info & 0xf {
-                STT_GNU_IFUNC => std::mem::transmute::<usize, extern "C" fn() -> usize>(address)(),
+                STT_GNU_IFUNC => std::mem::transmute::<usize, Resolver>(address)(libc::getauxval(libc::AT_HWCAP), 0, 0),
                 _ => address,
             })
         }

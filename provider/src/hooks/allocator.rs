@@ -34,7 +34,9 @@ unsafe fn realloc_watched(block: *mut c_void, size: usize, call: impl FnOnce() -
     }
 }
 
+// A sanitizer's or jemalloc's functions may come before these, and then the library's own blocks must be theirs too.
 super::interpose! {
+    behind_jumps:
     fn free(block: *mut c_void) -> () = |next| {
         if chunk::is_watched(block) { free_watched(block, next) } else { next(block) }
     };

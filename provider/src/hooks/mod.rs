@@ -12,13 +12,19 @@ compile_error!("the hooks need a 64-bit ABI that passes variadic integers like n
 /// the body gets the definition that it hides as `next`.
 macro_rules! define_hooks {
     ($(fn $($name:ident),+ ($($parameters:tt)*) -> $result:ty = |$next:ident| $body:expr;)+) => {
-        $($crate::hooks::interpose!(@each $($name)+, ($($parameters)*) $result, $next, $body);)+
+        $($crate::hooks::interpose!(@each [unsafe(no_mangle)] $($name)+, ($($parameters)*) $result, $next, $body);)+
     };
-    (@each $($name:ident)+, $parameters:tt $result:ty, $next:ident, $body:expr) => {
-        $($crate::hooks::interpose!(@one $name $parameters $result, $next, $body);)+
+    (behind_jumps: $(fn $($name:ident),+ ($($parameters:tt)*) -> $result:ty = |$next:ident| $body:expr;)+) => {
+        $($crate::hooks::interpose!(@each [inline(never)] $($name)+, ($($parameters)*) $result, $next, $body);)+
+        mod exported {
+            $($($crate::ground::export_jump!($name => super::$name);)+)+
+        }
     };
-    (@one $name:ident ($($parameter:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
-        #[unsafe(no_mangle)]
+    (@each $attribute:tt $($name:ident)+, $parameters:tt $result:ty, $next:ident, $body:expr) => {
+        $($crate::hooks::interpose!(@one $attribute $name $parameters $result, $next, $body);)+
+    };
+    (@one [$($attribute:tt)+] $name:ident ($($parameter:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
+        #[$($attribute)+]
         unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $result {
             static HIDDEN: $crate::ground::next::Symbol = $crate::ground::next::Symbol::new(stringify!($name));
             let Some(address) = HIDDEN.address() else { return $crate::ground::fail(libc::ENOSYS) };

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
+use nix::errno::Errno;
 
 use super::{announce_discovery, interpose, stand_in};
 use crate::ground::descriptor::Role;
@@ -85,15 +86,15 @@ unsafe fn send_routed(route: &Route, mut message: msghdr, send: impl FnOnce(&msg
 /// Makes the address that a call has reported the one that the program knows.
 ///
 /// # Safety
-/// `address` is null or has `room` bytes, and a call has just reported an address of `size` bytes in it.
+/// `address` is null or has `room` bytes, and a call has just reported an address in it, and its length in `size`.
 #[inline]
-unsafe fn reported(fd: c_int, end: End, address: *mut sockaddr, room: socklen_t, size: socklen_t) {
+unsafe fn reported(fd: c_int, end: End, address: *mut sockaddr, room: socklen_t, size: *mut socklen_t) {
     if !address.is_null() && setting::in_fabric() {
         // SAFETY: the caller's promise.
         unsafe {
-            sockets::show(fd, end, address, room.min(size));
-            if end == End::Remote {
-                stand_in::disguise_sender(fd, address, room.min(size) as usize);
+            match netlink_role(fd) {
+                Some(_) => stand_in::show(fd, end, address, room as usize, size),
+                None => sockets::show(fd, end, address, room.min(*size)),
             }
         }
     }
@@ -117,7 +118,7 @@ unsafe fn reporting<T: Copy + PartialOrd + Default>(
         };
         let result = call();
         if result >= T::default() {
-            reported(socket_of(result), end, address, room, *size);
+            reported(socket_of(result), end, address, room, size);
         }
         result
     }
@@ -130,6 +131,7 @@ unsafe fn reporting<T: Copy + PartialOrd + Default>(
 unsafe fn is_moot(fd: c_int, option: (c_int, c_int), value: *const c_void, size: socklen_t) -> bool {
     match option {
         (libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP | libc::NETLINK_DROP_MEMBERSHIP) => netlink_role(fd).is_some(),
+        (libc::SOL_NETLINK, _) => netlink_role(fd).is_some() && stand_in::is_looped(fd),
         (libc::SOL_SOCKET, libc::SO_BINDTODEVICE) if setting::preloading() && !value.is_null() => {
             // SAFETY: the caller's promise.
             let name = unsafe { std::slice::from_raw_parts(value.cast::<u8>(), libc::IFNAMSIZ.min(size as usize)) };
@@ -142,7 +144,11 @@ unsafe fn is_moot(fd: c_int, option: (c_int, c_int), value: *const c_void, size:
 interpose! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |next| {
         let Some(role) = role_for(domain, protocol) else { return next(domain, kind, protocol) };
-        let fd = next(domain, kind, libc::NETLINK_USERSOCK);
+        let (errno, mut fd) = (Errno::last_raw(), next(domain, kind, libc::NETLINK_USERSOCK));
+        if fd < 0 && Errno::last() == Errno::EPROTONOSUPPORT {
+            Errno::set_raw(errno);
+            fd = stand_in::looped_socket(kind);
+        }
         if fd >= 0 {
             role.assign(fd);
         }
@@ -152,6 +158,9 @@ interpose! {
         |next| if is_moot(fd, (level, name), value, size) { 0 } else { next(fd, level, name, value, size) };
     fn bind(fd: c_int, address: *const sockaddr, size: socklen_t) -> c_int = |next| {
         if size as usize == size_of::<libc::sockaddr_nl>() && !address.is_null() && netlink_role(fd).is_some() {
+            if stand_in::is_looped(fd) {
+                return 0;
+            }
             // Only a privileged process may listen to the groups of a stand-in's family.
             let mut alone = address.cast::<libc::sockaddr_nl>().read_unaligned();
             alone.nl_groups = 0;
@@ -162,6 +171,7 @@ interpose! {
     };
     fn connect(fd: c_int, address: *const sockaddr, size: socklen_t) -> c_int = |next| {
         match given(address, size).map_or(Ok(None), |wanted| sockets::route(fd, wanted)) {
+            Ok(None) if netlink_role(fd).is_some() && stand_in::is_looped(fd) => 0,
             Ok(None) if is_ibacm(address, size) => fail(libc::ENOENT),
             Ok(route) => {
                 let destination = route.inspect(|route| route.bind_source(fd)).map(|route| route.destination);
@@ -253,8 +263,8 @@ interpose! {
         let named = (0..count.min(libc::UIO_MAXIOV as c_uint) as usize).map(header).filter(|it| !it.msg_name.is_null());
         let room = named.map(|it| it.msg_namelen).min().unwrap_or(0);
         let received = next(fd, messages, count, flags, timeout);
-        for it in (0..received.max(0) as usize).map(header) {
-            reported(fd, End::Remote, it.msg_name.cast(), room, it.msg_namelen);
+        for it in (0..received.max(0) as usize).map(|index| &raw mut (*messages.add(index)).msg_hdr) {
+            reported(fd, End::Remote, (*it).msg_name.cast(), room, &raw mut (*it).msg_namelen);
         }
         received
     };

@@ -1,26 +1,62 @@
 //! Netlink sockets that the library answers in the kernel's place.
 //!
 //! A stand-in is a `NETLINK_USERSOCK` socket, which may send to itself. So it binds, polls and receives like the
-//! real one, and only the sending side needs a hook.
+//! real one, and only the sending side needs a hook. gVisor lacks that family. There a Unix socket that is connected
+//! to itself takes its place, and the hooks give it a netlink address.
 
 use std::ffi::c_int;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 
 use fabric::abi::rtnetlink;
 use fabric::{VerbError, verb_error};
 use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
 use crate::boundary;
 use crate::edge::serve;
 use crate::ground::descriptor::{Role, set_option};
 use crate::preload::netdev;
+use crate::preload::sockets::End;
 
 const ADDRESS_SIZE: usize = size_of::<libc::sockaddr_nl>();
 
+/// A Unix socket that receives what it sends, with the flags in the `type` of a call to `socket`.
+pub fn looped_socket(kind: c_int) -> c_int {
+    let make = || {
+        let made = socket::socket(AddressFamily::Unix, SockType::Datagram, SockFlag::from_bits_truncate(kind), None)?;
+        socket::bind(made.as_raw_fd(), &UnixAddr::new_unnamed())?;
+        socket::connect(made.as_raw_fd(), &socket::getsockname::<UnixAddr>(made.as_raw_fd())?)?;
+        Ok(made.into_raw_fd())
+    };
+    serve(|| make().map_err(|errno: Errno| VerbError::system("making a netlink socket", errno))).unwrap_or(-1)
+}
+
+/// Whether a stand-in is a [`looped_socket`].
+pub fn is_looped(fd: c_int) -> bool {
+    let (mut family, mut size) = (0, size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the buffer has the size given.
+    unsafe {
+        libc::syscall(libc::SYS_getsockopt, fd, libc::SOL_SOCKET, libc::SO_DOMAIN, &raw mut family, &raw mut size)
+    };
+    family == libc::AF_UNIX
+}
+
+fn address_with(port: u32) -> libc::sockaddr_nl {
+    // SAFETY: zeros are a valid address.
+    let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
+    address.nl_family = libc::AF_NETLINK as libc::sa_family_t;
+    address.nl_pid = port;
+    address
+}
+
 /// The socket's own address. One that has none yet gets it now, as it would by sending.
 fn own_address(fd: c_int) -> nix::Result<libc::sockaddr_nl> {
-    // SAFETY: zeros are a valid address, and both calls are given its size.
+    // SAFETY: the descriptor is open, and both calls are given the address's size.
     unsafe {
-        let mut address: libc::sockaddr_nl = std::mem::zeroed();
+        if is_looped(fd) {
+            return Ok(address_with(nix::sys::stat::fstat(BorrowedFd::borrow_raw(fd))?.st_ino as u32));
+        }
+        let mut address = address_with(0);
         for _ in 0..2 {
             let mut size = ADDRESS_SIZE as libc::socklen_t;
             Errno::result(libc::syscall(libc::SYS_getsockname, fd, &raw mut address, &raw mut size))?;
@@ -35,8 +71,10 @@ fn own_address(fd: c_int) -> nix::Result<libc::sockaddr_nl> {
 
 fn deliver(fd: c_int, address: &libc::sockaddr_nl, datagram: &[u8]) -> Result<(), VerbError> {
     let (data, length) = (datagram.as_ptr(), datagram.len());
+    let (address, size) =
+        if is_looped(fd) { (std::ptr::null(), 0) } else { (std::ptr::from_ref(address), ADDRESS_SIZE) };
     // SAFETY: the datagram and the address have the sizes given.
-    let sent = unsafe { libc::syscall(libc::SYS_sendto, fd, data, length, libc::MSG_DONTWAIT, address, ADDRESS_SIZE) };
+    let sent = unsafe { libc::syscall(libc::SYS_sendto, fd, data, length, libc::MSG_DONTWAIT, address, size) };
     match Errno::result(sent) {
         Ok(_) => Ok(()),
         Err(Errno::EAGAIN) => Err(verb_error!(ENOBUFS, "the answer is larger than the netlink socket's buffer")),
@@ -72,17 +110,21 @@ pub unsafe fn send(role: Role, fd: c_int, parts: &[libc::iovec]) -> isize {
     sent.unwrap_or(-1)
 }
 
-/// Makes a datagram that a stand-in has received come from the kernel; iproute2 ignores any other.
+/// Corrects an address that a call has reported for a stand-in. Its peer must be the kernel: iproute2 ignores any other.
 ///
 /// # Safety
-/// `sender` points to `length` bytes that the kernel has filled.
-#[inline]
-pub unsafe fn disguise_sender(fd: c_int, sender: *mut libc::sockaddr, length: usize) {
-    let sender = sender.cast::<libc::sockaddr_nl>();
+/// `address` has `room` bytes, and `size` is where the call has reported their number.
+#[cold]
+pub unsafe fn show(fd: c_int, end: End, address: *mut libc::sockaddr, room: usize, size: *mut libc::socklen_t) {
+    let shown = match end {
+        End::Remote => Ok(address_with(0)),
+        End::Local if is_looped(fd) => own_address(fd),
+        End::Local => return,
+    };
+    let Ok(shown) = shown else { return };
     // SAFETY: the caller's promise.
     unsafe {
-        if length >= ADDRESS_SIZE && c_int::from((*sender).nl_family) == libc::AF_NETLINK && Role::of(fd).is_some() {
-            (*sender).nl_pid = 0;
-        }
+        address.cast::<u8>().copy_from((&raw const shown).cast(), room.min(ADDRESS_SIZE));
+        size.write(ADDRESS_SIZE as libc::socklen_t);
     }
 }

@@ -1,4 +1,4 @@
-//! The calls that change a process's credentials, by which a daemon gives up root.
+//! The calls that change a process's credentials, by which a daemon gives up root, and who may trace it.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -7,6 +7,7 @@ use libc::{gid_t, uid_t};
 use super::interpose;
 use crate::ground::credentials;
 use crate::preload::table;
+use crate::ptracer;
 
 /// Runs a call that makes new credentials if it succeeds, even with the same ids.
 fn renewing(call: impl FnOnce() -> c_int) -> c_int {
@@ -47,5 +48,11 @@ interpose! {
         |next| changing(|| next(real, effective, saved));
     fn setgroups(count: usize, groups: *const gid_t) -> c_int = |next| renewing(|| next(count, groups));
     fn initgroups(user: *const c_char, group: gid_t) -> c_int = |next| renewing(|| next(user, group));
+    fn prctl(option: c_int, a: u64, b: u64, c: u64, d: u64) -> c_int = |next| {
+        if option == libc::PR_SET_PTRACER {
+            ptracer::note_programs_choice();
+        }
+        next(option, a, b, c, d)
+    };
     fn capset(header: *mut c_void, sets: *const c_void) -> c_int = |next| renewing(|| next(header, sets));
 }

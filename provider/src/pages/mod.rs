@@ -15,14 +15,8 @@ mod private_heap;
 mod record;
 pub mod unmapping;
 
-use fabric::shm::Span;
+use fabric::shm::{Span, page_size};
 pub use pin::{Pin, forget_context, report_touch};
-
-/// The size of the machine's pages.
-fn page_size() -> u64 {
-    // SAFETY: the call reads a value that the loader was given.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) }
-}
 
 fn round_up(address: u64) -> u64 {
     address.checked_next_multiple_of(page_size()).unwrap_or(u64::MAX)

@@ -106,7 +106,7 @@ pub unsafe fn madvise(address: u64, length: u64, advice: c_int, call: impl FnOnc
         dropped.iter().for_each(|span| unsafe { departure.park(*span, Effect::Drop, Loss::Discarded) });
     }
     if dropped.capacity() != 0 {
-        in_hook(|_| Some(dropped).map(drop));
+        in_hook(|_| Some(std::mem::take(&mut dropped).len()));
     }
     let result = call();
     // With ENOMEM the range has a hole, and the rest was dropped all the same.

@@ -9,6 +9,7 @@ use libc::{AT_FDCWD, DIR, dirent64};
 
 use super::overlay::{self, Located, Owner};
 use crate::edge::serve;
+use crate::forks;
 use crate::ground::descriptor::DIRECTORIES;
 use crate::ground::{bytes, setting};
 
@@ -117,6 +118,7 @@ pub unsafe fn detach(stream: *mut DIR) {
 }
 
 fn with_listings<T>(action: impl FnOnce(&mut BTreeMap<usize, Listing>) -> T) -> T {
+    let _forks = forks::Deferral::begin();
     action(&mut LISTINGS.lock().unwrap_or_else(PoisonError::into_inner))
 }
 

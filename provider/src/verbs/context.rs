@@ -10,7 +10,7 @@ use fabric::client::Context;
 use fabric::control::COMPLETION_VECTORS;
 use fabric::control::wire::Uncancellable;
 
-use crate::{pages, sys};
+use crate::{pages, ptracer, sys};
 
 /// The zeroed bytes that the driver must leave after `ibv_context` for this module.
 pub const CONTEXT_TAIL: usize = 64;
@@ -93,7 +93,9 @@ pub unsafe fn open_context(
     let _uncancellable = Uncancellable::new();
     pages::blocks::prepare();
     // SAFETY: libibverbs closes the file after the context; objects that outlive that are never used again.
-    let (client, events) = Context::open(unsafe { BorrowedFd::borrow_raw(cmd_fd) })?;
+    let file = unsafe { BorrowedFd::borrow_raw(cmd_fd) };
+    ptracer::name_supervisor(file);
+    let (client, events) = Context::open(file)?;
     let tail = Tail { events: list_event_file(events.as_raw_fd(), &client), client, qp_mask_offset };
     // SAFETY: the caller's promise.
     unsafe {

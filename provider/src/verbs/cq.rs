@@ -18,6 +18,7 @@ use crate::sys::{self, ibv_context, ibv_cq};
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
     pub cursor: Cursor,
+    resizing: Mutex<()>,
 }
 
 public!(ibv_cq, "CQ", sys::ibv_cq_ex, Cq);
@@ -38,7 +39,7 @@ pub unsafe fn make(
     let new = NewCq { channel: status.map(|status| status.st_ino), cookie: object::cookie(cq), ..new };
     let queue = CompletionQueue::create(client, new)?;
     (cq.handle, cq.cqe) = (queue.handle.0, queue.entries() as c_int);
-    Ok(Cq { queue, cursor: Cursor::default() })
+    Ok(Cq { queue, cursor: Cursor::default(), resizing: Mutex::new(()) })
 }
 
 pub unsafe extern "C" fn create_cq(
@@ -57,10 +58,9 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     unsafe {
         let (handle, queue) = (CqId((*cq).handle), &object::state(cq).queue);
         call::status((*cq).context, Verb::ResizeCq, Some(handle.into()), |_| {
-            // Of two threads that resize one queue, the later must also be the later to write its size.
-            static RESIZING: Mutex<()> = Mutex::new(());
             queue.resize(handle, cqe as u32)?;
-            let _turn = lock(&RESIZING);
+            // Of two threads that resize one queue, the later must also be the later to write its size.
+            let _turn = lock(&object::state(cq).resizing);
             (*cq).cqe = queue.entries() as c_int;
             Ok(())
         })

@@ -111,7 +111,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut sys::ibv_poll_cq_
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: see the module; this thread has the turn.
     unsafe {
-        let Cq { queue, cursor } = state(cq);
+        let Cq { queue, cursor, .. } = state(cq);
         let store = |_, completion: &Completion| {
             cursor.current.set(*completion);
             ((*cq).wr_id, (*cq).status) = (completion.wr_id, completion.status as _);

@@ -15,7 +15,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 
 use super::incoming::Postscript;
 use super::{Claim, Mailbox, Uncancellable, receive, send, with_address};
-use crate::control::{FileKind, Reply, Request, SOCKET_NAME};
+use crate::control::{FileKind, PASS_VARIABLE, Reply, Request, SOCKET_NAME};
 use crate::site::{self, CallSite};
 use crate::{BUILD_ID, VerbError, crash, verb_error};
 
@@ -143,12 +143,17 @@ impl Connection {
         let unreachable = |errno| VerbError::system(&format!("no fabric answers at {}", directory.display()), errno);
         let fd =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).map_err(failure)?;
-        loop {
-            match with_address(directory, SOCKET_NAME, |address| socket::connect(fd.as_raw_fd(), address)) {
+        let connect = |name: &str| loop {
+            match with_address(directory, name, |address| socket::connect(fd.as_raw_fd(), address)) {
                 Err(Errno::EINTR) => {}
-                result => break result.map_err(unreachable)?,
+                result => break result,
             }
-        }
+        };
+        let with_pass = |errno| match std::env::var(PASS_VARIABLE) {
+            Ok(pass) if errno == Errno::EACCES => connect(&pass).or(Err(errno)),
+            _ => Err(errno),
+        };
+        connect(SOCKET_NAME).or_else(with_pass).map_err(unreachable)?;
         if kind != FileKind::Admin {
             crash::report_to(directory);
         }

@@ -9,11 +9,9 @@ use super::users::Users;
 use crate::address::Key;
 use crate::control::{DmId, Handle, Id, Keyed, MrId, PdId, Range};
 use crate::emulator::grace::Wait;
-use crate::shm::{ContextId, KeyEntry, KeyKind};
+use crate::shm::{ContextId, KeyEntry, KeyKind, page_size};
 use crate::verbs::Access;
 use crate::{VerbError, require};
-
-const PAGE: u64 = 4096;
 
 /// The slots of a context's key table.
 #[derive(Default)]
@@ -30,7 +28,7 @@ fn locked_bytes(range: Range, access: Access) -> u64 {
     if access.contains(Access::ON_DEMAND) {
         0
     } else {
-        (range.address % PAGE).saturating_add(range.length).div_ceil(PAGE).saturating_mul(PAGE)
+        (range.address % page_size()).saturating_add(range.length).div_ceil(page_size()).saturating_mul(page_size())
     }
 }
 
@@ -96,7 +94,7 @@ impl Objects {
             "the range wraps around"
         );
         require!(
-            access.contains(Access::ZERO_BASED) || address % PAGE == iova % PAGE,
+            access.contains(Access::ZERO_BASED) || address % page_size() == iova % page_size(),
             EINVAL,
             "iova {iova:#x} and address {address:#x} must have the same offset in their pages"
         );

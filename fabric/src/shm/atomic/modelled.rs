@@ -135,23 +135,6 @@ macro_rules! modelled {
                 twin.compare_exchange(old, new, order, failure).inspect(|_| after_write(order))
             }
 
-            #[track_caller]
-            pub fn fetch_update(
-                &self,
-                order: Ordering,
-                failure: Ordering,
-                mut change: impl FnMut($value) -> Option<$value>,
-            ) -> Result<$value, $value> {
-                let mut old = self.load(failure);
-                while let Some(new) = change(old) {
-                    match self.compare_exchange(old, new, order, failure) {
-                        Ok(old) => return Ok(old),
-                        Err(seen) => old = seen,
-                    }
-                }
-                Err(old)
-            }
-
             $(#[track_caller]
             pub fn $update(&self, value: $value, order: Ordering) -> $value {
                 let Some((twin, order)) = self.twin(Access::Update, order) else { return self.0.$update(value, order) };
@@ -163,5 +146,24 @@ macro_rules! modelled {
     };
 }
 
-modelled!(AtomicU32, u32, narrow: swap, fetch_add, fetch_sub, fetch_and, fetch_or);
-modelled!(AtomicU64, u64, wide: swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max);
+modelled!(AtomicU32, u32, narrow: swap);
+modelled!(AtomicU64, u64, wide: swap, fetch_add, fetch_and, fetch_or, fetch_max);
+
+impl AtomicU64 {
+    #[track_caller]
+    pub fn fetch_update(
+        &self,
+        order: Ordering,
+        failure: Ordering,
+        mut change: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, u64> {
+        let mut old = self.load(failure);
+        while let Some(new) = change(old) {
+            match self.compare_exchange(old, new, order, failure) {
+                Ok(old) => return Ok(old),
+                Err(seen) => old = seen,
+            }
+        }
+        Err(old)
+    }
+}
