@@ -51,3 +51,8 @@ ensure_build_packages() {
     fi
     ensure_packages gcc libc6-dev libclang-dev libibverbs-dev "$@"
 }
+
+# Builds debug/fakeverbs in the target directory as the tests have it, which saves compiling it a second way.
+build_command() {
+    cargo test --locked --quiet --workspace --no-run --test portability
+}

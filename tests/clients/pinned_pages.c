@@ -160,12 +160,13 @@ CASE(a_large_block_stays_after_free_and_realloc) {
     CHECK(holds(mr, BUFFER_SIZE, OLD) && is_filled(block, BUFFER_SIZE, OLD));
 }
 
-/* Frees enough blocks for glibc to shorten their heap. The allocator writes into the first bytes of each. */
+/* Frees enough blocks for glibc to shorten their heap. The allocator writes into the first bytes of each, and may
+ * keep the page that the last one ends in. */
 static void *outlive_the_heap(void *unused) {
     enum { COUNT = 40, SIZE = 60 << 10 };
     uint8_t *blocks[COUNT];
     for (int i = 0; i < COUNT; i++) blocks[i] = MADE(malloc(SIZE));
-    struct ibv_mr *mr = pin(blocks[COUNT - 1] + 64, SIZE - 128);
+    struct ibv_mr *mr = pin(blocks[COUNT - 1] + 64, SIZE - 2 * PAGE);
     for (int i = 0; i < COUNT; i++) free(blocks[i]);
     malloc_trim(0);
     for (int i = 0; i < COUNT; i++) blocks[i] = MADE(malloc(SIZE));

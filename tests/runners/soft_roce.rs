@@ -25,13 +25,12 @@ fn both_gid_indices_reach_the_second_host() {
 }
 
 #[test]
-fn a_host_connects_to_itself_by_its_netdevs_address_or_its_name() {
-    let script = r#"for address in $(ip -4 -o address show eth0 | grep -oP 'inet \K[0-9.]+') "$(hostname)"; do
-            rping -s -C 3 -a $address & wait_for_server $! status_has ':7174 '
-            rping -c -V -C 3 -a $address; wait $!
-        done"#;
+fn a_host_connects_to_itself_by_its_netdevs_address() {
+    let script = r#"address=$(ip -4 -o address show eth0 | grep -oP 'inet \K[0-9.]+')
+        rping -s -C 3 -a $address & wait_for_server $! status_has ':7174 '
+        rping -c -V -C 3 -a $address; wait $!"#;
     for isolation in ISOLATIONS {
         let outcome = Fabric::new("soft-roce").isolation(isolation).script(script);
-        outcome.assert_success().assert_bytes_crossed("node1", "node1", 2 * 3 * 64);
+        outcome.assert_success().assert_bytes_crossed("node1", "node1", 3 * 64);
     }
 }

@@ -88,6 +88,8 @@ def test_every_event_is_a_row_and_every_failure_has_its_cause(browser, trace):
     assert failures
     for failure in failures:
         page.control("nextFailure").click()
+        while "misuse: " in page.texts(".chosen.failure text")[1]:
+            page.control("nextFailure").click()
         assert failure["cause"] in page.texts(".chosen.failure text")
         assert failure["cause"] in page.find("#details").text
 

@@ -49,7 +49,8 @@ fn crash_signal(status: ExitStatus) -> Option<Signal> {
 impl Verdict {
     pub fn new(trial: Trial, replay: String, took: Duration, ending: Ending) -> Self {
         let Ending { status, hang, report } = ending;
-        let fault_place = format!("{} {}", trial.kind, report.struck.as_ref().unwrap_or(&trial.aim).innermost);
+        // One call of the program's, such as `rdma_accept`, can fail in several verbs.
+        let fault_place = report.struck.as_ref().unwrap_or(&trial.aim).innermost.clone();
         let is_abandoned = status.is_none() && hang.is_abandoned;
         let problem = if let Some(crash) = report.crashes.first() {
             Some(Problem { kind: "crash", lines: vec![crash.text.clone()], place: crash.innermost.clone() })
