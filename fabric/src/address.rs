@@ -52,6 +52,8 @@ impl Pkey {
 }
 
 impl Qpn {
+    /// The general services QP, which connection managers use.
+    pub const MANAGEMENT: Self = Self(1);
     /// The destination of every multicast datagram.
     pub const MULTICAST: Self = Self(0xff_ffff);
 }

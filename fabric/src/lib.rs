@@ -13,10 +13,12 @@ pub mod fault;
 pub mod ids;
 pub mod loopback;
 pub mod network;
+pub mod packets;
 pub mod pins;
 pub mod shm;
 pub mod site;
 pub mod survey;
+pub mod tap;
 pub mod topology;
 #[cfg(feature = "topology-files")]
 pub mod topology_file;

@@ -3,6 +3,7 @@
 pub mod capture;
 pub mod doctor;
 pub mod hang;
+mod memlock;
 pub mod nodes;
 pub mod supervisor;
 pub mod sweep;

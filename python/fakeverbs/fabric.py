@@ -35,6 +35,7 @@ class Options:
     isolation: Literal["auto", "mount", "preload"] = "auto"
     strict: bool = False
     chaos: bool = False
+    no_cm_grace: bool = False
     seed: int | None = None
     #: A file, or True for one in the fabric's `directory`.
     trace: StrPath | bool = False
@@ -179,7 +180,7 @@ class Fabric:
             "pcap": self.pcap,
             "timeout": None if options.timeout is None else f"{round(options.timeout * 1000)}ms",
         }
-        switches = {"explain": True, "strict": options.strict, "chaos": options.chaos}
+        switches = {"explain": True, "strict": options.strict, "chaos": options.chaos, "no-cm-grace": options.no_cm_grace}
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
         return flags + [f"--{name}" for name, on in switches.items() if on]
 

@@ -33,7 +33,7 @@ pub fn of_fabric(status: Option<ExitStatus>, report: &Report) -> ExitCode {
     let verdict = verdict(report);
     let passed = status.is_some_and(|status| status.success()) && verdict.is_none();
     if let Some(seed) = report.seed.filter(|_| !passed) {
-        say(format_args!("the same random faults come again with --seed {seed}"));
+        say(format_args!("the same random choices come again with --seed {seed}"));
     }
     let status = status.unwrap_or_default();
     verdict.filter(|_| status.success()).unwrap_or_else(|| of_command(status))

@@ -31,7 +31,16 @@ pub struct FabricArgs {
     /// Fail on misuse that hardware lets pass by luck.
     #[arg(long)]
     strict: bool,
-    /// The seed of the random faults [default: a new one].
+    /// Send packets, and take every liberty with them that a card may.
+    #[arg(long)]
+    chaos: bool,
+    /// Capture the packets in FILE, for Wireshark.
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// Turn off the two waits of 250 ms by which rdma_cm forgives a late listener and a late event thread.
+    #[arg(long)]
+    no_cm_grace: bool,
+    /// The seed of --chaos and of the random faults [default: a new one].
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Start with this fault, in the words of `fakeverbs fault`. It can be given several times.
@@ -60,6 +69,9 @@ impl FabricArgs {
             explain_all: self.explain_all,
             trace,
             strict: self.strict,
+            chaos: self.chaos,
+            pcap: self.pcap.map(std::path::absolute).transpose()?,
+            no_cm_grace: self.no_cm_grace,
             seed: self.seed,
             ..Options::default()
         };

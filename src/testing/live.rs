@@ -127,7 +127,7 @@ impl Fabric {
         let Some(report) = self.cluster.take().map(Cluster::stop) else { return Ok(()) };
         report.warnings.iter().for_each(|warning| eprintln!("fakeverbs: {warning}"));
         if let Some(seed) = report.seed.filter(|_| failed || !report.misuse.is_empty()) {
-            eprintln!("fakeverbs: to get the same random faults again, use .seed({seed})");
+            eprintln!("fakeverbs: to get the same random choices again, use .seed({seed})");
         }
         let error = match report.failure {
             Some(failure) => Error::Fabric(failure),

@@ -120,7 +120,25 @@ impl<'a> Setup<'a> {
         self
     }
 
-    /// Fixes the seed of the random faults. A test that fails with random faults prints the seed it had.
+    /// Sends packets, and takes every liberty with them that a card may. A correct program never fails for that.
+    pub fn chaos(mut self) -> Self {
+        self.options.chaos = true;
+        self
+    }
+
+    /// Captures the packets in a file, for Wireshark.
+    pub fn pcap(mut self, file: impl AsRef<Path>) -> Self {
+        self.options.pcap = Some(file.as_ref().into());
+        self
+    }
+
+    /// Turns off the two waits by which rdma_cm forgives a late listener and a late event thread.
+    pub fn no_cm_grace(mut self) -> Self {
+        self.options.no_cm_grace = true;
+        self
+    }
+
+    /// Fixes the seed of chaos and of the random faults. A test that fails with either prints the seed it had.
     pub fn seed(mut self, seed: u64) -> Self {
         self.options.seed = Some(seed);
         self

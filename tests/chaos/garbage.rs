@@ -96,7 +96,7 @@ impl Client<'_> {
             ])
             .unwrap();
         let attrs = QpAttrs { state, port: 1, path_mtu: 3, av, dest_qpn, ..QpAttrs::default() };
-        Call::ModifyQp { qp, attrs, mask: mask | M::STATE }
+        Call::ModifyQp { qp, attrs, mask: mask | M::STATE, privileged: false }
     }
 
     /// A request that may well succeed, and the kind of object that it makes.
@@ -118,6 +118,7 @@ impl Client<'_> {
             srq: self.random.bool().then_some(srq),
             caps: QpCaps { max_send_wr: 4, max_recv_wr: 4, ..QpCaps::default() },
             signal_all: false,
+            opcodes: None,
             cookie: 1,
             send_tag: tag,
             receive_tag: tag,

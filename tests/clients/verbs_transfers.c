@@ -154,14 +154,17 @@ CASE(inline_data_is_captured_at_post_and_needs_no_key) {
 CASE(a_fenced_send_carries_what_the_read_before_it_fetched) {
     struct side a, b;
     pair(&a, &b, IBV_QPT_RC);
-    fill(b.buffer, 4096, 1);
-    post_recv(&b, 8192, 4096);
-    struct request read = request(&a, IBV_WR_RDMA_READ, 0, 4096), send = request(&a, IBV_WR_SEND, 0, 4096);
-    send.wr.send_flags |= IBV_SEND_FENCE, send.wr.sg_list = &send.sge;
-    read.wr.next = &send.wr;
-    OK(submit(&a, &read));
-    COMPLETES(b.recv_cq, IBV_WC_SUCCESS);
-    CHECK(is_filled(b.buffer + 8192, 4096, 1));
+    /* Without the fence, some round fails under --chaos. */
+    for (unsigned round = 1; round <= 30; round++) {
+        fill(b.buffer, 4096, round);
+        post_recv(&b, 8192, 4096);
+        struct request read = request(&a, IBV_WR_RDMA_READ, 0, 4096), send = request(&a, IBV_WR_SEND, 0, 4096);
+        send.wr.send_flags |= IBV_SEND_FENCE, send.wr.sg_list = &send.sge;
+        read.wr.next = &send.wr;
+        OK(submit(&a, &read));
+        COMPLETES(b.recv_cq, IBV_WC_SUCCESS), COMPLETES(a.send_cq, IBV_WC_SUCCESS), COMPLETES(a.send_cq, IBV_WC_SUCCESS);
+        CHECK(is_filled(b.buffer + 8192, 4096, round));
+    }
 }
 
 CASE(a_send_waits_for_a_peer_that_is_not_ready_and_tells_it_so) {

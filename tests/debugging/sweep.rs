@@ -13,10 +13,7 @@ fn an_unchecked_reg_mr_and_an_unhandled_accept_are_found_once_each_and_replay() 
         &["crash after `fail-verb node1 reg_mr ENOMEM`", &place("error_paths.c", "= ibv_reg_mr")],
     );
     assert_line(&outcome, &["SIGSEGV in register_buffer", &place("error_paths.c", "mr->lkey")]);
-    assert_line(
-        &outcome,
-        &["after `fail-verb node1 rdma_accept EINVAL`", &place("error_paths.c", "!rdma_accept")],
-    );
+    assert_line(&outcome, &["after `fail-verb node1 rdma_accept EINVAL`", &place("error_paths.c", "!rdma_accept")]);
     assert_line(&outcome, &["never answered", "has not called rdma_accept or rdma_reject"]);
     outcome.assert_printed("findings: 2\n").assert_printed("runs done");
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 /// Debian packages, each with the programs that tests take from it.
-const PACKAGES: [(&str, &str); 17] = [
+const PACKAGES: [(&str, &str); 18] = [
     ("ibverbs-utils", "ibv_devices ibv_devinfo ibv_asyncwatch ibv_rc_pingpong ibv_uc_pingpong ibv_ud_pingpong"),
     ("ibverbs-utils", "ibv_srq_pingpong ibv_xsrq_pingpong"),
     ("rdmacm-utils", "rping ucmatose udaddy mckey rstream rdma_server rdma_client"),
@@ -22,6 +22,7 @@ const PACKAGES: [(&str, &str); 17] = [
     ("strace", "strace"),
     ("valgrind", "valgrind"),
     ("gdb", "gdb"),
+    ("tshark", "tshark"),
     ("util-linux", "setpriv setsid"),
     ("gcc", "cc"),
 ];

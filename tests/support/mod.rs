@@ -137,6 +137,9 @@ impl Fabric {
         // Without TMPDIR the fabric's files are in memory, which is many times faster than a disk.
         let mut launcher = vec!["env", "-uTMPDIR", "fakeverbs", "run", "--isolation", isolation, "-f", &self.topology];
         launcher.extend(self.flags.iter().map(String::as_str));
+        // scripts/test-clients runs the tests of stock clients again with these.
+        let more = std::env::var("FAKEVERBS_TEST_OPTIONS").unwrap_or_default();
+        launcher.extend(more.split_whitespace().filter(|word| !self.flags.iter().any(|own| own == word)));
         let with_status = r#"TMPDIR=$HOME/tmp "$@"; s=$?; fakeverbs status --json >"$HOME/.status"; exit $s"#;
         launcher.extend(["--", "sh", "-c", with_status, "sh"]);
         self.sandbox.run(&launcher, script, self.confinement())

@@ -30,6 +30,8 @@ struct Consumer {
     members: FxHashMap<Tag, Member>,
     /// The likely next completion. Polling it along with the ring makes the two cache misses overlap.
     expected: Hint,
+    /// Under `--chaos`.
+    dice: Option<fastrand::Rng>,
 }
 
 impl Consumer {
@@ -120,6 +122,7 @@ impl CompletionQueue {
             held: VecDeque::new(),
             members: FxHashMap::default(),
             expected: Hint::NONE,
+            dice: context.opened.chaos.map(|seed| fastrand::Rng::with_seed(seed ^ u64::from(spec.handle.0) << 32)),
         });
         Ok(Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer }))
     }
@@ -150,17 +153,30 @@ impl CompletionQueue {
             }
         }
         idle::reset();
-        if self.context.announce(Verb::PollCq, self.handle)? {
-            return Ok(self.poll_watched(&mut consumer, limit, each));
+        let is_watched = self.context.announce(Verb::PollCq, self.handle)?;
+        if is_watched || consumer.dice.is_some() {
+            return Ok(self.poll_slowly(&mut consumer, is_watched, limit, each));
         }
         Ok(consumer.take(limit, each, |_| {}))
     }
 
     #[cold]
-    fn poll_watched(&self, consumer: &mut Consumer, limit: usize, each: impl FnMut(usize, &Completion)) -> usize {
-        let mut sends = Vec::new();
-        let count = consumer.take(limit, each, |member| {
-            if let Member::Send(requester) = member {
+    fn poll_slowly(
+        &self,
+        consumer: &mut Consumer,
+        is_watched: bool,
+        limit: usize,
+        mut each: impl FnMut(usize, &Completion),
+    ) -> usize {
+        let (mut sends, mut dice) = (Vec::new(), consumer.dice.as_mut().map(fastrand::Rng::fork));
+        let comes_back_short = dice.as_mut().is_some_and(fastrand::Rng::bool);
+        let spoiled = |index, completion: &Completion| {
+            let mut completion = *completion;
+            dice.iter_mut().for_each(|dice| completion.spoil(dice));
+            each(index, &completion);
+        };
+        let count = consumer.take(if comes_back_short { limit.min(1) } else { limit }, spoiled, |member| {
+            if let (Member::Send(requester), true) = (member, is_watched) {
                 sends.push((requester.handle, requester.sender.queue.retired()));
             }
         });

@@ -26,8 +26,9 @@ use crate::control::{self, Call, Doorbell, EventCounts, Handle, Kind, Opened, Qu
 use crate::engine::Side;
 use crate::shm::{Arena, Board, Canary, Memory, Tag};
 use crate::site::CallSite;
-use crate::verbs::Verb;
-use crate::{VerbError, expect_reply, verb_error};
+use crate::topology::{Dialect, Features};
+use crate::verbs::{Verb, flag_names};
+use crate::{VerbError, expect_reply, require, verb_error};
 
 /// A panic has become an errno by the time that anybody else takes the lock, and the queues are valid in any state.
 #[inline]
@@ -92,6 +93,28 @@ impl Context {
             moves: AtomicU64::new(0),
         };
         Ok((Arc::new(context), events))
+    }
+
+    /// Refuses what the model's driver lacks.
+    pub fn need(&self, feature: Features) -> Result<(), VerbError> {
+        require!(self.has(feature), EOPNOTSUPP, "this model's driver lacks {}", flag_names(&feature).to_lowercase());
+        Ok(())
+    }
+
+    #[inline]
+    pub fn has(&self, feature: Features) -> bool {
+        !self.opened.lacks.contains(feature)
+    }
+
+    #[inline]
+    pub fn is_mlx5(&self) -> bool {
+        self.opened.dialect == Dialect::Mlx5
+    }
+
+    /// Whether the fabric runs with `--chaos`.
+    #[inline]
+    pub fn is_chaotic(&self) -> bool {
+        self.opened.chaos.is_some()
     }
 
     fn connection(&self) -> BorrowedFd<'_> {

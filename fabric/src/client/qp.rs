@@ -1,5 +1,6 @@
 //! The owner's side of a queue pair.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::cq::Member;
@@ -102,6 +103,7 @@ impl QueuePair {
             sender: Sender { side, queue, tag: new.send_tag, pd: to.pd, reads: context.opened.reads },
             gate,
             poster: Mutex::new(Poster::new(context)),
+            has_been_ready: AtomicBool::new(false),
         });
         self.memberships.push(Membership::new(send_cq, tags.0, Member::Send(Arc::clone(&requester))));
         self.requester = Some(requester);
@@ -133,14 +135,21 @@ impl QueuePair {
     }
 
     /// Modifies the kernel's object, which the program knows as `handle`.
-    pub fn modify(&self, handle: QpId, attrs: QpAttrs, mask: AttrMask) -> Result<(), VerbError> {
-        let modify = || self.context.call(Call::ModifyQp { qp: handle, attrs, mask }).map(drop);
-        let resets = mask.contains(AttrMask::STATE) && attrs.state == QpState::Reset as u32;
-        let Some(requester) = self.requester.as_ref().filter(|_| resets) else { return modify() };
+    pub fn modify(&self, handle: QpId, attrs: QpAttrs, mask: AttrMask, privileged: bool) -> Result<(), VerbError> {
+        let modify = || self.context.call(Call::ModifyQp { qp: handle, attrs, mask, privileged }).map(drop);
+        let next = QpState::from_code(attrs.state).filter(|_| mask.contains(AttrMask::STATE));
+        let requester = match (&self.requester, next) {
+            (Some(requester), Some(QpState::Reset)) => requester,
+            (Some(requester), Some(QpState::Rts)) => {
+                return modify().map(|()| requester.has_been_ready.store(true, Relaxed));
+            }
+            _ => return modify(),
+        };
         let mut poster = lock(&requester.poster);
         modify()?;
         self.memberships.iter().for_each(|Membership(cq, tag)| cq.purge(tag.1));
         requester.clear(&mut poster);
+        requester.has_been_ready.store(false, Relaxed);
         self.receiver.iter().for_each(|receiver| receiver.clear());
         Ok(())
     }

@@ -89,6 +89,7 @@ impl Context {
             let errno = match denial {
                 Denial::Unknown | Denial::NotAnLkey => libc::ENOENT,
                 Denial::Outside { .. } => libc::EFAULT,
+                Denial::Lacks(access) if access.contains(Access::ON_DEMAND) && self.is_mlx5() => libc::ENOENT,
                 Denial::Lacks(access) if access.contains(Access::ON_DEMAND) => libc::EINVAL,
                 _ => libc::EPERM,
             };

@@ -1,5 +1,6 @@
 //! The owner's side of a send queue: it posts, and executes what it can at once.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
@@ -9,7 +10,8 @@ use super::{Context, idle, loans, lock};
 use crate::address::Qpn;
 use crate::control::{self, Doorbell, QpId, Request, wire};
 use crate::engine::{Engine, Route, Sender};
-use crate::shm::{Entry, Gate, Hazard, Holder, Posted, Ref, SqSpec};
+use crate::shm::{Entry, Gate, Hazard, Posted, Ref, SqSpec};
+use crate::topology::Features;
 use crate::verbs::{Completion, Destination, Opcode, QpState, SendFlags, Sge, Transport, Verb, WcStatus, Work};
 use crate::{VerbError, require};
 
@@ -25,6 +27,8 @@ pub struct Requester {
     pub sender: Sender,
     pub gate: Ref<Gate>,
     pub poster: Mutex<Poster>,
+    /// Whether the program has moved it to RTS since it was last in RESET.
+    pub has_been_ready: AtomicBool,
 }
 
 /// What the posting thread works with.
@@ -51,6 +55,9 @@ impl Poster {
     /// Makes the route to `destination` the current one.
     #[inline(never)]
     fn switch(&mut self, context: &Context, requester: &Requester, destination: Destination) -> bool {
+        if context.is_chaotic() {
+            return false;
+        }
         self.others.extend(self.current.take());
         let route = self.others.remove(&destination).or_else(|| {
             let datagram = requester.transport == Transport::Ud;
@@ -87,6 +94,7 @@ impl Poster {
             let request = queue.read(position);
             let destination = request.work.destination;
             if request.work.opcode.is_local()
+                || request.work.flags.contains(SendFlags::UNFIT)
                 || self.current.as_ref().is_none_or(|(current, _)| *current != destination)
                     && !self.switch(context, requester, destination)
             {
@@ -121,10 +129,10 @@ fn attempt(
     let outcome = if !route.is_current(&context.board, &requester.gate) {
         Attempt::Stale
     } else if let Some(length) = engine
-        .send_small(sender, route, regions, request, hazard)
-        .or_else(|| execute(engine, sender, route, request.position, hazard))
+        .send_small(sender, route, regions, request, &hazard)
+        .or_else(|| execute(engine, sender, route, request.position, &hazard))
     {
-        engine.complete(sender, &route.send_cq, request, WcStatus::Success, route.spec.packets(length));
+        engine.complete(sender, &route.send_cq, request, WcStatus::Success, (length, route.spec.packets(length)));
         Attempt::Done
     } else {
         Attempt::ForKernel
@@ -133,7 +141,6 @@ fn attempt(
     while let Some(news) = engine.news.pop() {
         let _ = context.ring(Doorbell::News(news));
     }
-    hazard.leave();
     outcome
 }
 
@@ -152,7 +159,7 @@ impl Context {
         require!(opcode.works_on(transport), EINVAL, "{transport} has no {opcode}");
         require!(!self.opened.iwarp || opcode.works_on_iwarp(), EINVAL, "iWARP has no {opcode}");
         require!(self.opened.atomics || !opcode.is_atomic(), EOPNOTSUPP, "the device has no atomics");
-        Ok(())
+        if opcode == Opcode::AtomicWrite { self.need(Features::ATOMIC_WRITE) } else { Ok(()) }
     }
 }
 
@@ -162,7 +169,11 @@ impl Requester {
         let watched = context.announce(Verb::PostSend, self.handle)?;
         let poster = lock(&self.poster);
         let state = self.gate.state();
-        require!(state > QpState::Rtr, EINVAL, "the QP is in {state}, and sends need RTS");
+        if state != QpState::Rts {
+            let is_barred = context.is_mlx5() && !self.has_been_ready.load(Relaxed);
+            require!(!is_barred, ENOMEM, "the QP is in {state} and has not been in RTS, so its send queue has no room");
+            require!(state > QpState::Rtr, EINVAL, "the QP is in {state}, and sends need RTS");
+        }
         Ok(SendBatch { context, requester: self, watched, end: poster.tail, poster })
     }
 
@@ -225,7 +236,13 @@ impl SendBatch<'_> {
     #[inline(always)]
     fn admit(&mut self, work: &mut Work) -> Result<u32, VerbError> {
         let (requester, opcode) = (self.requester, work.opcode);
-        self.context.check_opcode(opcode, requester.transport)?;
+        if let Err(error) = self.context.check_opcode(opcode, requester.transport) {
+            // mlx5 leaves it to the card to notice.
+            if !self.context.is_mlx5() || opcode.works_on(requester.transport) {
+                return Err(error);
+            }
+            work.flags |= SendFlags::UNFIT;
+        }
         let capacity = requester.sender.queue.spec.capacity;
         require!(
             self.end.wrapping_sub(requester.sender.queue.retired()) < capacity,
@@ -284,11 +301,7 @@ impl SendBatch<'_> {
             idle::reset();
             return control::call(context.connection(), &Request::Posted(requester.handle)).map(drop);
         }
-        let mut drained = false;
-        if queue.try_hold(Holder::Owner) {
-            drained = self.poster.run(context, requester);
-            queue.let_go();
-        }
+        let drained = queue.hold_as_owner().is_some_and(|_held| self.poster.run(context, requester));
         // Only now, so that the message does not wait for it.
         idle::reset();
         if drained || queue.set_scheduled(true) {

@@ -112,6 +112,7 @@ impl ConnectionManager {
 
     pub(super) fn deliver(&mut self, from: Key, message: Message, host: &mut dyn Host) {
         use State::*;
+        self.tap(from, &message, false, host);
         let peer = self.ids[from].peer.and_then(|key| Some((key, self.ids.get(key)?.state)));
         match (message, peer) {
             (Message::Request, _) => self.receive_request(from, host),
@@ -130,7 +131,10 @@ impl ConnectionManager {
             }
             (Message::DisconnectRequest, Some((_, DisconnectReceived | ReplyReceived))) => {}
             // The kernel answers for an id that is finished or gone.
-            (Message::DisconnectRequest, _) => self.receive_disconnect_reply(from, host),
+            (Message::DisconnectRequest, _) => {
+                self.tap(from, &Message::DisconnectReply, true, host);
+                self.receive_disconnect_reply(from, host);
+            }
             (Message::DisconnectReply, Some((to, _))) => self.receive_disconnect_reply(to, host),
             (Message::Close, Some((to, Established))) => self.close_stream(to, host),
             _ => {}

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::Transmission;
 use crate::VerbError;
 use crate::address::Qpn;
 use crate::fault::{Injected, Step};
@@ -46,6 +47,13 @@ pub trait Host {
 
     /// The fault that applies to a step that `node` is taking, if any. Call it once for each step.
     fn injected(&mut self, node: NodeId, step: Step) -> Option<Injected>;
+
+    /// Whether anybody wants to see the messages.
+    fn taps(&self) -> bool {
+        false
+    }
+
+    fn tap(&mut self, _: Transmission) {}
 
     /// Records an event for `--trace`. With a `cause` it is a failure, which `--explain` prints too.
     fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>);

@@ -238,6 +238,11 @@ impl Id {
 }
 
 impl Key {
+    /// Its communication id on the wire.
+    pub fn number(self) -> u32 {
+        self.0 as u32
+    }
+
     /// The first sequence number that the id's queue pair expects. It differs between connections, as the kernel's
     /// random one does, but not between runs.
     pub fn psn(self) -> Psn {

@@ -84,6 +84,11 @@ impl Request {
     }
 }
 
+/// The private data of an id's request, as it is on the wire.
+pub(super) fn request_data(sender: &Id) -> Vec<u8> {
+    Request::from(sender).map(|request| request.data).unwrap_or_default()
+}
+
 /// The new id for a request, which mirrors the sender.
 fn passive_id(listener: &Id, from: Key, sender: &Id, request: &Request, topology: &Topology) -> Option<Id> {
     let theirs = sender.binding?;
@@ -207,7 +212,10 @@ impl ConnectionManager {
             Err(Rejection { reason: Reason::NoListener, .. }) if self.may_be_early(sender, &request, host) => {
                 return self.hold(from, host);
             }
-            Err(rejection) => return self.rejected(from, rejection, host),
+            Err(rejection) => {
+                self.tap(from, &Message::Reject(rejection.clone()), true, host);
+                return self.rejected(from, rejection, host);
+            }
         };
         let listener = &self.ids[key];
         if listener.backlog == 0 {
@@ -242,7 +250,7 @@ impl ConnectionManager {
         };
         match sender.held_until {
             Some(deadline) => host.now() < deadline,
-            None => self.ids.iter().any(joins_the_nodes),
+            None => !self.is_unforgiving && self.ids.iter().any(joins_the_nodes),
         }
     }
 

@@ -23,6 +23,7 @@ mod tables;
 #[cfg(all(test, feature = "topology-files"))]
 mod tests;
 mod timers;
+mod transmission;
 mod waits;
 
 use std::collections::BTreeSet;
@@ -32,9 +33,11 @@ use rustc_hash::FxHashMap;
 
 pub use command::*;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
+pub use exchange::Message;
 pub use host::{Host, IwarpEnd};
 pub use listen::Listener;
 pub use timers::SILENCE;
+pub use transmission::Transmission;
 pub use waits::Waiter;
 
 use self::channel::Channel;
@@ -58,6 +61,8 @@ pub struct ConnectionManager {
     offered: FxHashMap<(DeviceId, Qpn), Key>,
     /// Counts queued events, to order them, and groups that the subnet manager has named.
     serial: u64,
+    /// Whether a request never waits for its listener, nor a destroy for the event thread.
+    is_unforgiving: bool,
 }
 
 /// What one node's kernel keeps to itself.
@@ -69,6 +74,10 @@ struct NodeTables {
 }
 
 impl ConnectionManager {
+    pub fn new(is_unforgiving: bool) -> Self {
+        Self { is_unforgiving, ..Self::default() }
+    }
+
     /// Serves a command. It never waits.
     pub fn command(&mut self, file: FileId, command: Command, host: &mut dyn Host) -> Result<Response, VerbError> {
         let node = self.node_of(file)?;
@@ -94,7 +103,9 @@ impl ConnectionManager {
 
     fn act(&mut self, key: Key, action: Action, host: &mut dyn Host) -> Result<Response, VerbError> {
         match action {
-            Action::DestroyIfDrained if !self.ids[key].queued.is_empty() => return Ok(Response::Undrained),
+            Action::DestroyIfDrained if !self.is_unforgiving && !self.ids[key].queued.is_empty() => {
+                return Ok(Response::Undrained);
+            }
             Action::Destroy | Action::DestroyIfDrained => return Ok(self.release(key, host)),
             Action::Query => return Ok(Response::Route(self.route(key, host))),
             Action::QpAttributes { state } => return self.qp_attributes(key, state, host).map(Response::QpAttributes),

@@ -8,6 +8,7 @@ use crate::engine::News;
 use crate::ids::{ContextId, CqId, DmId, Handle, Kind, MrId, PdId, QpId, QueueId, SrqId, TdId, XrcdId};
 use crate::pins::PageNews;
 use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
+use crate::topology::{Dialect, Features};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
 
 /// The number of a device's interrupt vectors.
@@ -57,6 +58,8 @@ pub struct NewQp {
     pub srq: Option<SrqId>,
     pub caps: QpCaps,
     pub signal_all: bool,
+    /// With `ibv_wr_*`: a bit for the code of each opcode that it will post.
+    pub opcodes: Option<u32>,
     pub cookie: u64,
     pub send_tag: Tag,
     pub receive_tag: Tag,
@@ -128,6 +131,8 @@ pub enum Call {
         qp: QpId,
         attrs: QpAttrs,
         mask: AttrMask,
+        /// Whether the caller has CAP_NET_RAW.
+        privileged: bool,
     },
     QueryQp(QpId),
     AttachMcast {
@@ -220,6 +225,10 @@ pub struct Opened {
     pub reads: crate::engine::ReadRules,
     /// Whether the kernel wants to hear of [`Doorbell::Refused`].
     pub reports: bool,
+    pub lacks: Features,
+    pub dialect: Dialect,
+    /// Under `--chaos`: the seed of the library's own choices.
+    pub chaos: Option<u64>,
 }
 
 /// A memory region or window.

@@ -9,6 +9,7 @@ use crate::control::{Call, Opened, Reply};
 use crate::ids::{ContextId, FileId, Handle, PdId, TdId};
 use crate::shm::MemorySpec;
 use crate::topology::DeviceId;
+use crate::verbs::AttrMask;
 use crate::{VerbError, require, verb_error};
 
 /// The object that a verb has made.
@@ -64,6 +65,9 @@ impl Emulator {
             reads: context.read_rules(),
             atomics: context.limits.atomics,
             reports: self.journal.explains(),
+            lacks: context.limits.lacks,
+            dialect: context.limits.dialect,
+            chaos: self.settings.chaos.then_some(self.settings.seed),
         };
         let shared = descriptors.share(context.side.arena.file()).and_then(|()| descriptors.share(&self.board_file));
         shared.inspect_err(|_| _ = self.objects.end_context(id))?;
@@ -75,6 +79,9 @@ impl Emulator {
     fn context_verb(&mut self, id: ContextId, call: &Call, descriptors: &mut Descriptors) -> Result<Answer, VerbError> {
         let (objects, network) = (&mut self.objects, &self.network);
         let device = objects.context(id).device;
+        if network.topology().node(device.node).follows_ulimit && !matches!(call, Call::Announce(..)) {
+            objects.set_memlock(id, self.environment.memlock_of(objects.context(id).pid));
+        }
         let describe = || Reply::Device(Box::new(network.topology().device(device).clone()));
         let (done, after) = (|()| Reply::Done, |wait| Answer::After(wait, Reply::Done));
         let reply = match *call {
@@ -104,7 +111,14 @@ impl Emulator {
             Call::OpenXrcd { file, create, exclusive } => objects.open_xrcd(id, file, create, exclusive).map(handle),
             Call::CreateQp(new) => objects.create_qp(id, new).map(Reply::Queues),
             Call::OpenQp { xrcd, qpn, cookie } => objects.open_qp(id, xrcd, qpn, cookie).map(Reply::Queues),
-            Call::ModifyQp { qp, ref attrs, mask } => {
+            Call::ModifyQp { qp, ref attrs, mask, privileged } => {
+                let is_reserved = mask.contains(AttrMask::QKEY) && attrs.qkey >> 31 != 0;
+                require!(
+                    privileged || !is_reserved,
+                    EPERM,
+                    "qkey {:#x} has its top bit set, which takes CAP_NET_RAW",
+                    attrs.qkey
+                );
                 return objects.modify_qp(network, objects.qp_of(id, qp)?, attrs, mask).map(after);
             }
             Call::QueryQp(qp) => Ok(Reply::QpAttrs(objects.query_qp(objects.qp_of(id, qp)?))),

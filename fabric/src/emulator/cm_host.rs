@@ -9,12 +9,13 @@ use super::environment::Effect;
 use super::faults::Rules;
 use super::journal::{Journal, Name, Subject};
 use super::objects::Objects;
-use crate::address::Qpn;
-use crate::cm::{Command, ConnectionManager, Host, IwarpEnd, Response};
+use crate::address::{Pkey, Qpn};
+use crate::cm::{Command, ConnectionManager, Host, IwarpEnd, Response, Transmission};
 use crate::control::Reply;
 use crate::fault::{CmCall, Injected, Step};
 use crate::ids::{FileId, QpId};
 use crate::network::Network;
+use crate::tap::{Content, Envelope, Frame, Tap};
 use crate::topology::{NodeId, PortId};
 use crate::verbs::QpState;
 use crate::{VerbError, require, verb_error};
@@ -26,12 +27,14 @@ struct Surroundings<'a> {
     rules: &'a mut Rules,
     journal: &'a Journal,
     effects: &'a mut VecDeque<Effect>,
+    tap: &'a Tap,
 }
 
 impl Emulator {
     pub(super) fn with_cm<T>(&mut self, action: impl FnOnce(&mut ConnectionManager, &mut dyn Host) -> T) -> T {
-        let Self { now, cm, network, objects, faults, journal, effects, .. } = self;
-        action(cm, &mut Surroundings { now: *now, network, objects, rules: &mut faults.rules, journal, effects })
+        let Self { now, cm, network, objects, faults, journal, effects, queues, .. } = self;
+        let tap = &queues.tap;
+        action(cm, &mut Surroundings { now: *now, network, objects, rules: &mut faults.rules, journal, effects, tap })
     }
 
     pub(super) fn cm_command(&mut self, id: FileId, node: NodeId, command: Command) -> Result<Answer, VerbError> {
@@ -93,6 +96,17 @@ impl Host for Surroundings<'_> {
 
     fn injected(&mut self, node: NodeId, step: Step) -> Option<Injected> {
         self.rules.connection_fault(node, step)
+    }
+
+    fn taps(&self) -> bool {
+        self.tap.is_on()
+    }
+
+    fn tap(&mut self, message: Transmission) {
+        let pkey = message.path.map_or(Pkey(0xffff), |path| path.pkey);
+        let outward = Envelope::new(self.network, message.ports, &message.av, pkey, [Qpn::MANAGEMENT; 2]);
+        let envelope = if message.is_incoming { outward.reversed() } else { outward };
+        self.tap.record(|| Frame { envelope, content: Content::Cm(Box::new(message)) });
     }
 
     fn record(&mut self, node: NodeId, id: u32, event: &str, status: i32, cause: Option<&str>) {

@@ -7,6 +7,7 @@ use super::faults::Origin;
 use super::grace::Wait;
 use super::journal::Subject;
 use super::{Deferred, Emulator};
+use crate::cm::{Action, Command};
 use crate::control::{Call, Doorbell, FileId, FileKind, Reply, Request};
 use crate::engine::News;
 use crate::fault::CmCall;
@@ -30,6 +31,26 @@ impl Answer {
     }
 }
 
+/// Whether a request takes something away, which on a card would take longer than the packets that are on their way.
+fn outlasts_packets(request: &Request) -> bool {
+    match request {
+        Request::Verb(call) => {
+            matches!(
+                call,
+                Call::ModifyQp { .. }
+                    | Call::Destroy(..)
+                    | Call::ReregMr { .. }
+                    | Call::ResizeCq { .. }
+                    | Call::DetachMcast { .. }
+            )
+        }
+        Request::Cm(Command::On(_, action)) => {
+            matches!(action, Action::Disconnect | Action::Destroy | Action::DestroyIfDrained)
+        }
+        _ => matches!(request, Request::Close(_) | Request::Fault(_) | Request::Status | Request::RefreshCounters),
+    }
+}
+
 impl Emulator {
     /// A process has connected.
     pub fn connect(&mut self, file: FileId, peer: Peer) {
@@ -39,12 +60,16 @@ impl Emulator {
     /// The last copy of a connection was closed.
     pub fn disconnect(&mut self, now: Instant, file: FileId) {
         self.now = now;
+        if self.files.get(file).is_ok_and(|file| file.opened.is_some_and(|(kind, _)| kind != FileKind::Admin)) {
+            self.turn().hurry();
+        }
         if let Ok(context) = self.files.context_of(file) {
             self.strict.audit_close(&self.objects, &self.network, context);
         }
         self.revoke(file, "the file is closed");
         self.files.remove(file);
         self.pass_news();
+        self.queues.relax();
     }
 
     /// Frees what was made through a file, and fails its later requests.
@@ -63,8 +88,15 @@ impl Emulator {
 
     /// Serves one request. Unless it is a doorbell, an [`Effect::Reply`] with its ticket follows, now or later.
     pub fn serve(&mut self, now: Instant, delivery: Delivery) {
-        let Delivery { file, ticket, request, site, descriptors } = delivery;
         self.now = now;
+        if outlasts_packets(&delivery.request) {
+            self.turn().hurry();
+        }
+        self.serve_request(delivery);
+        self.queues.relax();
+    }
+
+    fn serve_request(&mut self, Delivery { file, ticket, request, site, descriptors }: Delivery) {
         let pid = self.files.get(file).map_or(0, |file| file.peer.pid);
         let done = match request {
             Request::Posted(_) => "posted",

@@ -7,6 +7,7 @@ use super::journal::Record;
 use crate::control::{FileId, Reply, Request, Traffic};
 use crate::fault::Place;
 use crate::site::CallSite;
+use crate::tap::Frame;
 use crate::topology::{Node, NodeId, PortId};
 use crate::{VerbError, verb_error};
 
@@ -32,6 +33,12 @@ pub trait Environment {
 
     /// Traces an event, and explains it if it has a cause.
     fn record(&mut self, record: Record);
+
+    /// Captures what has crossed the wire.
+    fn capture(&mut self, frame: Frame);
+
+    /// The bytes that a process may lock now. `None` is unlimited.
+    fn memlock_of(&self, pid: u32) -> Option<u64>;
 }
 
 /// The writing end of a pipe that a program reads events from. Nothing here blocks.
@@ -59,6 +66,10 @@ pub struct Settings {
     pub explain: bool,
     pub trace: bool,
     pub strict: bool,
+    pub chaos: bool,
+    pub pcap: bool,
+    /// Forgive none of rdma_cm's races.
+    pub no_cm_grace: bool,
     pub seed: u64,
     /// Count the occasions on which a fault could strike.
     pub census: bool,
@@ -72,7 +83,7 @@ pub struct Peer {
 /// What an emulator saw.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    /// The seed, if a random fault was armed. A failing run prints it.
+    /// The seed, if chance had a part. A failing run prints it.
     pub seed: Option<u64>,
     /// The misuse that `strict` found, a line each. Any makes the run fail.
     pub misuse: Vec<String>,

@@ -16,6 +16,8 @@ mod objects;
 mod status;
 mod strict;
 mod survey;
+#[cfg(all(test, feature = "topology-files"))]
+mod tests;
 mod transport;
 
 use std::collections::VecDeque;
@@ -37,6 +39,7 @@ use crate::VerbError;
 use crate::cm::ConnectionManager;
 use crate::network::Network;
 use crate::shm::Board;
+use crate::tap::{Frame, Tap};
 use crate::topology::Topology;
 
 /// How soon to offer a backlog of events again: to a program that is reading them, and to one that is not.
@@ -68,6 +71,7 @@ pub struct Emulator {
 
     next_refill: Option<Instant>,
     records: mpsc::Receiver<Record>,
+    frames: mpsc::Receiver<Frame>,
     effects: VecDeque<Effect>,
     warnings: Vec<String>,
 }
@@ -86,14 +90,15 @@ impl Emulator {
             _ => Wanted::Nothing,
         };
         let (journal, records) = Journal::new(&topology, wanted);
+        let (tap, frames) = Tap::new(settings.pcap);
         let network = Network::new(topology);
         let created = Board::create(network.board_spec());
         let (board, board_file) = created.map_err(|errno| VerbError::system("creating shared memory", errno))?;
         let mut emulator = Self {
             files: Files::default(),
             objects: Objects::new(board.clone(), journal.clone()),
-            queues: Queues::new(board.clone(), journal.clone()),
-            cm: ConnectionManager::default(),
+            queues: Queues::new(board.clone(), journal.clone(), tap, settings.chaos.then_some(settings.seed)),
+            cm: ConnectionManager::new(settings.no_cm_grace),
             faults: Faults::new(Rules::new(settings.seed, journal.sites().clone(), settings.census)),
             strict: Strict::new(settings.strict, board.clone(), journal.clone()),
             grace: Grace::default(),
@@ -108,6 +113,7 @@ impl Emulator {
             network,
             journal,
             records,
+            frames,
         };
         emulator.update_watch();
         for line in emulator.network.topology().faults.clone() {
@@ -149,7 +155,7 @@ impl Emulator {
 
     /// Stops the fabric.
     pub fn shut_down(self) -> Report {
-        let seed = self.faults.rules.used_chance().then_some(self.settings.seed);
+        let seed = (self.settings.chaos || self.faults.rules.used_chance()).then_some(self.settings.seed);
         let struck = self.faults.rules.first_strike().map(|strike| strike.site.clone());
         let places = self.faults.rules.into_places();
         let mut report = Report { seed, misuse: Vec::new(), warnings: self.warnings, struck, places };
@@ -183,5 +189,6 @@ impl Emulator {
             self.next_refill.get_or_insert(soon);
         }
         self.records.try_iter().for_each(|record| self.environment.record(record));
+        self.frames.try_iter().for_each(|frame| self.environment.capture(frame));
     }
 }

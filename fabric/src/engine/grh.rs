@@ -36,9 +36,14 @@ impl GrhSpec {
 
     /// The header of a datagram with `payload` bytes. RoCE v2 over IPv4 has its IP header in the second half.
     pub fn bytes(&self, payload: u64) -> [u8; GRH_SIZE] {
+        self.before(payload.next_multiple_of(4) as u16 + TRANSPORT_OVERHEAD)
+    }
+
+    /// The same for any packet that has `length` bytes from its base transport header to its invariant CRC.
+    pub fn before(&self, length: u16) -> [u8; GRH_SIZE] {
         let GlobalRoute { dgid, flow_label, hop_limit, traffic_class, .. } = self.route;
         let over_udp = self.kind == GidType::RoceV2;
-        let length = payload.next_multiple_of(4) as u16 + TRANSPORT_OVERHEAD + if over_udp { UDP_HEADER } else { 0 };
+        let length = length + if over_udp { UDP_HEADER } else { 0 };
         let mut header = [0; GRH_SIZE];
         if let (true, IpAddr::V4(source), IpAddr::V4(destination)) = (over_udp, self.source.to_ip(), dgid.to_ip()) {
             let ip = &mut header[GRH_SIZE - IPV4_HEADER..];

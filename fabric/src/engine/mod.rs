@@ -6,6 +6,7 @@
 mod access;
 mod grh;
 mod payload;
+mod pieces;
 mod receive;
 mod route;
 mod small;
@@ -14,6 +15,7 @@ mod stall;
 pub use access::{KeyRole, Misuse, Opener, Reached, Touch};
 pub use grh::GrhSpec;
 use payload::Payload;
+pub use pieces::Piece;
 pub use route::{Inbox, InboxSpec, ReadRules, Route, RouteSpec, Sender, Side, packets};
 pub use small::Regions;
 pub use stall::{KeyFault, Stall};
@@ -48,6 +50,10 @@ pub struct Engine {
     pub news: Vec<News>,
     /// The last receive completion that the kernel's engine made, for its journal.
     pub received: Option<Completion>,
+    /// Under `--chaos`: the completions that are made and not published, and whether each is solicited.
+    pub unpublished: Option<Vec<(CqId, Entry, bool)>>,
+    /// Under `--chaos`: what to put in the fields of a receive's completion that only a datagram's has.
+    pub garbage: Option<u64>,
 }
 
 impl Engine {
@@ -61,6 +67,8 @@ impl Engine {
             remote_paged: false,
             news: Vec::new(),
             received: None,
+            unpublished: None,
+            garbage: None,
         }
     }
 
@@ -74,6 +82,11 @@ impl Engine {
         self.opener.misuse.clear();
         self.payload.gather(&mut self.opener, sender, request)?;
         Ok(self.payload.length)
+    }
+
+    /// Checks a request's own buffers and gives its length, but reads nothing.
+    pub fn measure(&mut self, sender: &Sender, request: &Posted<'_>) -> Result<u64, Stall> {
+        self.payload.open(&mut self.opener, sender, request).map(|()| self.payload.length)
     }
 
     /// The gathered payload of a datagram, for delivering later. Kernel only.
@@ -151,13 +164,20 @@ impl Engine {
         if !work.remote_address.is_multiple_of(8) {
             return Err(Stall::Misaligned(work.remote_address));
         }
-        let needed = if work.opcode.fetches() { Access::REMOTE_ATOMIC } else { Access::REMOTE_WRITE };
-        self.open_remote(route, work, needed, hazard)?;
+        self.open_remote(route, work, work.opcode.remote_access(), hazard)?;
+        let old = self.modify_word(route, work)?;
+        if work.opcode.fetches() {
+            // A posting thread's own store can't fail, so the kernel never does the operation a second time.
+            self.payload.store(sender, &old).map_err(|_| Stall::LocalMemory)?;
+        }
+        Ok(())
+    }
+
+    /// Does an atomic on the word in `self.remote`, and gives its old bytes.
+    fn modify_word(&mut self, route: &Route, work: &Work) -> Result<[u8; 8], Stall> {
         let lock = self.board.word_lock(route.spec.device, self.remote[0].address).ok_or(Stall::Busy)?;
         let attempts = if self.is_kernel() { 1 } else { PATIENCE };
-        if !(0..attempts).any(|_| lock.try_lock(self.id) || spin()) {
-            return Err(Stall::Busy);
-        }
+        let _held = (0..attempts).find_map(|_| lock.try_lock(self.id).or_else(spin)).ok_or(Stall::Busy)?;
         let (memory, [first, second]) = (route.memory(self.remote_paged), work.operands);
         let modify = || -> Result<[u8; 8], CopyError> {
             let mut bytes = [0; 8];
@@ -174,18 +194,11 @@ impl Engine {
             }
             Ok(bytes)
         };
-        let old = modify();
-        lock.unlock();
-        let old = old.map_err(Stall::of_remote_copy)?;
-        if work.opcode.fetches() {
-            // A posting thread's own store can't fail, so the kernel never does the operation a second time.
-            self.payload.store(sender, &old).map_err(|_| Stall::LocalMemory)?;
-        }
-        Ok(())
+        modify().map_err(Stall::of_remote_copy)
     }
 
     #[inline(always)]
-    fn count(&self, route: &Route, work: &Work, length: u64) {
+    pub fn count(&self, route: &Route, work: &Work, length: u64) {
         let (spec, packets) = (&route.spec, route.spec.packets(length));
         let (from, to) =
             if work.opcode.fetches() { (spec.peer_port, spec.own_port) } else { (spec.own_port, spec.peer_port) };
@@ -196,7 +209,7 @@ impl Engine {
         self.board.count_received(to, length, packets);
     }
 
-    /// Ends a request, with a completion if it is signalled or failed. `packets` advances the sequence number.
+    /// Ends a request, with a completion if it is signalled or failed. Its packets advance the sequence number.
     #[inline(always)]
     pub fn complete(
         &mut self,
@@ -204,14 +217,13 @@ impl Engine {
         cq: &CompletionRing,
         request: &Posted<'_>,
         status: WcStatus,
-        packets: u32,
+        (length, packets): (u64, u32),
     ) {
         let (queue, failed) = (&sender.queue, status != WcStatus::Success);
         let signalled = failed || request.work.flags.contains(SendFlags::SIGNALED);
         let timestamp = if signalled && cq.spec.timestamps { device_clock() } else { 0 };
-        let length = if failed || packets == 0 { 0 } else { self.payload.length as u32 };
         queue.set_psn(Psn(queue.psn().0.wrapping_add(packets)));
-        queue.finish(request, status, length, timestamp);
+        queue.finish(request, status, length as u32, timestamp);
         if signalled {
             self.publish(cq, Entry::new(sender.tag, queue.slot(request.position), request.position), failed);
         }
@@ -220,6 +232,9 @@ impl Engine {
     /// Publishes a completion.
     #[inline(always)]
     pub fn publish(&mut self, cq: &CompletionRing, entry: Entry, solicited: bool) {
+        if let Some(unpublished) = &mut self.unpublished {
+            return unpublished.push((cq.spec.handle, entry, solicited));
+        }
         match cq.push(entry, solicited, self.id) {
             Pushed::Quietly => {}
             news => self.news.push(News::Pushed(cq.spec.handle, news)),
@@ -227,9 +242,9 @@ impl Engine {
     }
 }
 
-/// One round of a short wait. Always false, for use in a condition.
+/// One round of a short wait, which finds nothing.
 #[inline]
-fn spin() -> bool {
+fn spin<T>() -> Option<T> {
     std::hint::spin_loop();
-    false
+    None
 }

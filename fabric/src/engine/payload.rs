@@ -39,6 +39,20 @@ impl Payload {
 
     #[inline]
     pub fn gather(&mut self, opener: &mut Opener, sender: &Sender, request: &Posted<'_>) -> Result<(), Stall> {
+        self.open(opener, sender, request)?;
+        let opcode = request.work.opcode;
+        match &sender.side.memory {
+            _ if self.buffered || opcode == Opcode::AtomicWrite => Ok(()),
+            None if self.pageable && opcode.is_atomic() => Err(Stall::KernelOnly),
+            Some(memory) if !opcode.fetches() && self.length <= EAGER as u64 => {
+                self.read_eagerly(memory.target(self.pageable))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn open(&mut self, opener: &mut Opener, sender: &Sender, request: &Posted<'_>) -> Result<(), Stall> {
         let work = &request.work;
         self.spans.clear();
         (self.length, self.buffered, self.pageable) = (0, false, false);
@@ -58,7 +72,7 @@ impl Payload {
             _ => Access::empty(),
         };
         // A ConnectX leaves empty entries out, so their keys don't matter.
-        for sge in request.list().filter(|sge| sge.length != 0) {
+        for sge in request.list().filter(|sge| sge.length != 0).map(|sge| sender.reads.entry(work.opcode, sge)) {
             let touch = Touch { role: KeyRole::Local, key: Key(sge.lkey), range: sge.span(), needed };
             let reached = opener.open(&sender.side, sender.pd, touch)?;
             self.spans.push(reached.span);
@@ -71,13 +85,7 @@ impl Payload {
         if work.opcode == Opcode::Read && self.spans.len() > sender.reads.max_sge as usize {
             return Err(Stall::ReadList(sender.reads.max_sge));
         }
-        match &sender.side.memory {
-            None if self.pageable && work.opcode.is_atomic() => Err(Stall::KernelOnly),
-            Some(memory) if !work.opcode.fetches() && self.length <= EAGER as u64 => {
-                self.read_eagerly(memory.target(self.pageable))
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     fn read_eagerly(&mut self, memory: Target<'_>) -> Result<(), Stall> {
@@ -124,12 +132,27 @@ impl Payload {
         prefix: &[u8],
         tail: u64,
     ) -> Result<(), CopyError> {
-        let buffered = self.bytes().map(|bytes| [Span::of(bytes)]);
-        let source = match (&buffered, &sender.side.memory) {
-            (Some(span), _) => &span[..],
-            (None, None) => &self.spans[..],
-            (None, Some(from)) => return self.relay(from.target(self.pageable), to, there, true),
-        };
+        match (self.bytes().map(Span::of), &sender.side.memory) {
+            (Some(span), _) => self.copy_out(&[span], to, there, prefix, tail),
+            (None, Some(from)) => self.relay(from.target(self.pageable), to, there, true),
+            (None, None) => {
+                let spans = std::mem::take(&mut self.spans);
+                let copied = self.copy_out(&spans, to, there, prefix, tail);
+                self.spans = spans;
+                copied
+            }
+        }
+    }
+
+    #[inline]
+    fn copy_out(
+        &mut self,
+        source: &[Span],
+        to: Target<'_>,
+        there: &[Span],
+        prefix: &[u8],
+        tail: u64,
+    ) -> Result<(), CopyError> {
         if prefix.is_empty() && tail == 0 {
             return to.write(source, there);
         }
@@ -158,6 +181,12 @@ impl Payload {
     #[inline]
     pub fn write_in_order(&mut self, sender: &Sender, to: Target<'_>, there: &[Span]) -> Result<(), CopyError> {
         self.write(sender, to, there, &[], if self.length > TAIL { TAIL } else { 0 })
+    }
+
+    /// Copies part of an RDMA write, from the caller's buffer.
+    pub fn write_bytes(&mut self, to: Target<'_>, there: &[Span], bytes: &[u8]) -> Result<(), CopyError> {
+        self.length = bytes.len() as u64;
+        self.copy_out(&[Span::of(bytes)], to, there, &[], if self.length > TAIL { TAIL } else { 0 })
     }
 
     /// Fills the request's buffers from `there`.

@@ -27,7 +27,7 @@ impl Engine {
         let (spec, length) = (&route.spec, self.payload.length);
         let datagram = spec.transport == Transport::Ud;
         if datagram {
-            let sent = Some(work.operands[0] as u32).filter(|qkey| qkey >> 31 == 0).unwrap_or(spec.own_qkey);
+            let sent = work.qkey(spec.own_qkey);
             if sent != spec.qkey {
                 return Err(Stall::Qkey { sent, expected: spec.qkey });
             }
@@ -40,13 +40,16 @@ impl Engine {
         let (claim, opened) =
             self.take_receive(route, hazard, |engine, claim| engine.open_receive(route, claim, skip, needed))?;
         let mut small = [0; SCATTER_MAX];
-        let mut riding = prefix.len() + length as usize;
-        if opened.plain && riding <= SCATTER_MAX && self.payload.copy_small(sender, &mut small[prefix.len()..riding]) {
+        let mut scattered = prefix.len() + length as usize;
+        if opened.plain
+            && scattered <= SCATTER_MAX
+            && self.payload.copy_small(sender, &mut small[prefix.len()..scattered])
+        {
             if let Some(grh) = &grh {
                 small[..GRH_SIZE].copy_from_slice(grh);
             }
         } else {
-            riding = 0;
+            scattered = 0;
             hazard.zip(opened.only_key).inspect(|(hazard, key)| hazard.narrow(*key));
             if let Err(error) = self.payload.write(sender, route.memory(self.remote_paged), &self.remote, prefix, 0) {
                 let stall = if error == CopyError::There { Stall::ReceiveMemory } else { Stall::of_remote_copy(error) };
@@ -54,17 +57,10 @@ impl Engine {
             }
         }
 
-        let mut completion = Self::arrival(route, WcOpcode::Recv, needed);
+        let mut completion = Self::arrival(route, work, needed);
         completion.flags.set(WcFlags::GRH, grh.is_some());
-        match work.opcode {
-            Opcode::SendWithImm => {
-                (completion.flags, completion.immediate) = (completion.flags | WcFlags::WITH_IMM, work.immediate)
-            }
-            Opcode::SendWithInv => (completion.flags, completion.immediate) = (WcFlags::WITH_INV, work.rkey.0),
-            _ => {}
-        }
         let solicited = work.flags.contains(SendFlags::SOLICITED);
-        self.finish_receive(&route.inbox, claim, completion, (skip as u8, &small[..riding]), solicited);
+        self.finish_receive(&route.inbox, claim, completion, (skip as u8, &small[..scattered]), solicited);
         Ok(())
     }
 
@@ -80,16 +76,24 @@ impl Engine {
         if let Err(error) = self.payload.write_in_order(sender, route.memory(self.remote_paged), &self.remote) {
             return Err(self.give_up(route, claim, Stall::of_remote_copy(error)));
         }
-        let mut completion = Self::arrival(route, WcOpcode::RecvWriteWithImm, self.payload.length);
-        (completion.flags, completion.immediate) = (WcFlags::WITH_IMM, work.immediate);
+        let completion = Self::arrival(route, work, self.payload.length);
         self.finish_receive(&route.inbox, claim, completion, (0, &[]), work.flags.contains(SendFlags::SOLICITED));
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn arrival(route: &Route, opcode: WcOpcode, length: u64) -> Completion {
+    /// The completion of the receive that a request takes.
+    #[inline(always)]
+    pub(super) fn arrival(route: &Route, work: &Work, length: u64) -> Completion {
         let spec = &route.spec;
+        let (opcode, flags, immediate) = match work.opcode {
+            Opcode::WriteWithImm => (WcOpcode::RecvWriteWithImm, WcFlags::WITH_IMM, work.immediate),
+            Opcode::SendWithImm => (WcOpcode::Recv, WcFlags::WITH_IMM, work.immediate),
+            Opcode::SendWithInv => (WcOpcode::Recv, WcFlags::WITH_INV, work.rkey.0),
+            _ => (WcOpcode::Recv, WcFlags::empty(), 0),
+        };
         Completion {
+            flags,
+            immediate,
             byte_len: length as u32,
             source_qpn: spec.own_qpn,
             slid: spec.slid,
@@ -101,7 +105,7 @@ impl Engine {
 
     /// Claims the next receive if `check` passes it. Only the kernel claims one that fails, to complete it in error.
     #[inline]
-    fn take_receive<T>(
+    pub(super) fn take_receive<T>(
         &mut self,
         route: &Route,
         hazard: Option<&Hazard>,
@@ -113,7 +117,7 @@ impl Engine {
                 Next::Ready(claim) => claim,
                 Next::Empty => return Err(Stall::NoReceive),
                 Next::Busy(_) => {
-                    spin();
+                    spin::<()>();
                     continue;
                 }
             };
@@ -160,7 +164,7 @@ impl Engine {
 
     /// Ends a claim that can't succeed.
     #[cold]
-    fn give_up(&mut self, route: &Route, claim: Claim, stall: Stall) -> Stall {
+    pub(super) fn give_up(&mut self, route: &Route, claim: Claim, stall: Stall) -> Stall {
         match stall.receive_status().filter(|_| self.is_kernel()) {
             Some(status) => {
                 let completion = Completion::new(status, WcOpcode::Recv, route.spec.qpn);
@@ -179,14 +183,14 @@ impl Engine {
         }
     }
 
-    /// Completes a claimed receive. `riding` is the payload that `poll_cq` scatters, after its offset.
+    /// Completes a claimed receive. `scattered` is the payload that `poll_cq` scatters, after its offset.
     #[inline(always)]
     pub fn finish_receive(
         &mut self,
         inbox: &Inbox,
         claim: Claim,
         mut completion: Completion,
-        riding: (u8, &[u8]),
+        scattered: (u8, &[u8]),
         solicited: bool,
     ) {
         let queue = &inbox.queue;
@@ -203,7 +207,7 @@ impl Engine {
         }
         // Any earlier, and the polling receiver would take the line back before it is written.
         inbox.cq.prefetch();
-        queue.finish(claim, &completion, riding.0, riding.1);
+        queue.finish(claim, &completion, scattered.0, scattered.1);
         self.publish(&inbox.cq, Entry::new(inbox.spec.tag, claim.slot, claim.position), solicited);
         queue.pass(claim.position);
     }

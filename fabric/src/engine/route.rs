@@ -11,7 +11,7 @@ use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
     RqSpec, SendQueue, Shadows, Tag, Target,
 };
-use crate::verbs::{Access, Transport};
+use crate::verbs::{Access, Opcode, Sge, Transport};
 
 /// One context's queues, keys and memory.
 pub struct Side {
@@ -46,12 +46,22 @@ pub struct Sender {
     pub reads: ReadRules,
 }
 
-/// What a device asks of an RDMA read's own buffers.
+/// What a device asks of the buffers of a read or an atomic.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ReadRules {
     /// iWARP's read response is a remote write.
     pub sink_access: Access,
     pub max_sge: u32,
+    /// Whether an atomic's buffer counts as 8 bytes, whatever its length says.
+    pub atomics_take_eight: bool,
+}
+
+impl ReadRules {
+    /// A list's entry as the device reads it.
+    #[inline]
+    pub fn entry(&self, opcode: Opcode, sge: Sge) -> Sge {
+        if self.atomics_take_eight && opcode.is_atomic() && sge.length != 0 { Sge { length: 8, ..sge } } else { sge }
+    }
 }
 
 /// Where a responder takes its receives from, and completes them.

@@ -3,7 +3,7 @@
 use super::{Engine, Route, Sender, Side};
 use crate::ids::PdId;
 use crate::shm::{Hazard, LastRegion, Next, Posted, SCATTER_MAX};
-use crate::verbs::{Access, Opcode, SendFlags, Sge, Transport, WcFlags, WcOpcode};
+use crate::verbs::{Access, Opcode, SendFlags, Sge, Transport};
 
 /// The regions that one route's small sends last went from and to.
 #[derive(Default)]
@@ -61,13 +61,9 @@ impl Engine {
         if !inbox.queue.claim(claim, self.id) {
             return None;
         }
-        let mut completion = Self::arrival(route, WcOpcode::Recv, length as u64);
-        if work.opcode == Opcode::SendWithImm {
-            (completion.flags, completion.immediate) = (WcFlags::WITH_IMM, work.immediate);
-        }
+        let completion = Self::arrival(route, work, length as u64);
         self.finish_receive(inbox, claim, completion, (0, &bytes[..length]), work.flags.contains(SendFlags::SOLICITED));
-        self.payload.length = length as u64;
-        self.count(route, work, self.payload.length);
-        Some(self.payload.length)
+        self.count(route, work, length as u64);
+        Some(length as u64)
     }
 }

@@ -1,7 +1,7 @@
 //! The words of a fault.
 
 use super::Injected;
-use super::{Effect, Error, Fault, Plan, Rule, Trigger, values};
+use super::{Effect, Error, Fault, Mishap, Plan, Rule, Trigger, values};
 use crate::address::{Lid, Pkey};
 use crate::topology::{Link, Topology};
 
@@ -33,6 +33,9 @@ pub const SYNOPSES: &[Synopsis] = &[
     synopsis("fail-request", "WHERE STATUS", "Complete send requests with an error"),
     synopsis("loss", "WHERE", "Lose datagrams"),
     synopsis("reorder", "WHERE", "Let the next datagram overtake"),
+    synopsis("packet-loss", "WHERE", "Lose packets of reliable connections"),
+    synopsis("packet-corruption", "WHERE", "Have them arrive with a bad checksum"),
+    synopsis("packet-duplication", "WHERE", "Have them arrive twice"),
     synopsis("delay", "WHERE TIME", "Execute send requests, and read their buffers, that much later"),
     synopsis("cm-reject", "NODE|all", "Have the node's rdma_cm connection requests rejected"),
     synopsis("cm-timeout", "NODE|all", "Leave them unanswered"),
@@ -111,6 +114,9 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
 fn effect(name: &str, arguments: &[&str], step: Option<&str>) -> Result<Option<Effect>, Error> {
     if let Some(&fault) = Injected::ALL.iter().find(|fault| fault.name() == name) {
         return Ok(Some(Effect::Connection(fault, values::step(fault, step)?)));
+    }
+    if let Some(&mishap) = Mishap::ALL.iter().find(|mishap| mishap.name() == name) {
+        return Ok(Some(Effect::Packet(mishap)));
     }
     Ok(Some(match name {
         "fail-verb" => match values::cm_call(arguments[1]) {

@@ -88,8 +88,18 @@ pub enum Effect {
     FailRequest(WcStatus),
     Loss,
     Reorder,
+    Packet(Mishap),
     Delay(Duration),
     Connection(Injected, Step),
+}
+
+crate::verbs::coded! {
+    /// What can happen to a reliable packet.
+    Mishap {
+        Loss => "packet-loss",
+        Corruption => "packet-corruption",
+        Duplication => "packet-duplication",
+    }
 }
 
 /// Which of the operations in its scope a rule strikes.

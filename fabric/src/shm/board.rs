@@ -167,14 +167,20 @@ impl Board {
 /// Beside its holder it counts its turns, so that a holder who left and came back is not taken for a stale one.
 pub struct WordLock<'a>(&'a AtomicU64);
 
-impl WordLock<'_> {
-    pub fn try_lock(&self, holder: ContextId) -> bool {
+/// A [`WordLock`] that is held until this is dropped.
+pub struct HeldWord<'a>(&'a AtomicU64);
+
+impl<'a> WordLock<'a> {
+    pub fn try_lock(&self, holder: ContextId) -> Option<HeldWord<'a>> {
         let seen = self.0.load(Relaxed);
         let (turn, other) = unpack(seen);
-        other == 0 && self.0.compare_exchange(seen, pack(turn.wrapping_add(1), holder.0), SeqCst, Relaxed).is_ok()
+        let take = || self.0.compare_exchange(seen, pack(turn.wrapping_add(1), holder.0), SeqCst, Relaxed).is_ok();
+        (other == 0 && take()).then(|| HeldWord(self.0))
     }
+}
 
-    pub fn unlock(&self) {
+impl Drop for HeldWord<'_> {
+    fn drop(&mut self) {
         self.0.store(pack(unpack(self.0.load(Relaxed)).0, 0), Release);
     }
 }
@@ -187,11 +193,12 @@ mod tests {
     fn a_lock_that_its_holder_takes_again_is_not_freed_as_stale() {
         let (board, _file) = Board::create(BoardSpec { ports: 1, devices: 1 }).unwrap();
         let lock = board.word_lock(0, 0).unwrap();
-        assert!(lock.try_lock(ContextId(3)));
+        let mut held = lock.try_lock(ContextId(3));
         board.free_stale_locks(0, |holder| {
-            lock.unlock();
-            !lock.try_lock(holder)
+            held = None;
+            held = lock.try_lock(holder);
+            false
         });
-        assert!(!lock.try_lock(ContextId(4)));
+        assert!(held.is_some() && lock.try_lock(ContextId(4)).is_none());
     }
 }

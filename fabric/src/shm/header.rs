@@ -53,13 +53,33 @@ impl Header {
 
     /// Announces work on the QP or SRQ `object` of context `peer`. `hint` spreads the threads over the hazards.
     #[inline]
-    pub fn enter(&self, hint: u32, peer: ContextId, object: u32) -> Option<&Hazard> {
+    pub fn enter(&self, hint: u32, peer: ContextId, object: u32) -> Option<Entered<'_>> {
         let target = Presence::BUSY | Presence::target(peer, object);
-        (0..HAZARDS).map(|step| &self.hazards[(hint as usize + step) % HAZARDS]).find(|hazard| {
+        let free = (0..HAZARDS).map(|step| &self.hazards[(hint as usize + step) % HAZARDS]).find(|hazard| {
             let idle = hazard.word.load(Relaxed);
             idle & Presence::BUSY == 0
                 && hazard.word.compare_exchange(idle, idle & Presence::TURN | target, SeqCst, Relaxed).is_ok()
-        })
+        });
+        free.map(Entered)
+    }
+}
+
+/// A hazard that is left when this is dropped, also by a panic.
+pub struct Entered<'a>(&'a Hazard);
+
+impl std::ops::Deref for Entered<'_> {
+    type Target = Hazard;
+
+    #[inline]
+    fn deref(&self) -> &Hazard {
+        self.0
+    }
+}
+
+impl Drop for Entered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.leave();
     }
 }
 

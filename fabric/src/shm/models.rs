@@ -57,10 +57,8 @@ impl World {
 
     /// Does `work` as a posting thread does: inside a hazard.
     fn posting<T>(&self, work: impl FnOnce() -> T) -> T {
-        let hazard = self.header.enter(0, SENDERS[0], 1).unwrap();
-        let result = work();
-        hazard.leave();
-        result
+        let _hazard = self.header.enter(0, SENDERS[0], 1).unwrap();
+        work()
     }
 
     fn await_hazards(&self) {

@@ -108,6 +108,15 @@ impl Posted<'_> {
     }
 }
 
+pub struct HeldQueue<'a>(&'a SendQueue);
+
+impl Drop for HeldQueue<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.let_go();
+    }
+}
+
 /// A view of a send queue.
 #[derive(Clone)]
 pub struct SendQueue {
@@ -249,6 +258,12 @@ impl SendQueue {
     #[inline]
     pub fn try_hold(&self, holder: Holder) -> bool {
         self.control.holder.compare_exchange(0, holder as u32, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Holds the queue for its owner until the result is dropped, unless the supervisor has it.
+    #[inline]
+    pub fn hold_as_owner(&self) -> Option<HeldQueue<'_>> {
+        self.try_hold(Holder::Owner).then(|| HeldQueue(self))
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Rate;
+use super::{Dialect, Features, Rate};
 use crate::address::{Gid, Guid, Lid, Mtu, Pkey};
 
 /// A whole cluster.
@@ -42,6 +42,8 @@ pub struct Node {
     pub management: Netdev,
     /// The bytes that one process may lock; `None` is unlimited.
     pub memlock: Option<u64>,
+    /// Whether each process's own RLIMIT_MEMLOCK counts instead.
+    pub follows_ulimit: bool,
     pub devices: Vec<Device>,
 }
 
@@ -172,6 +174,8 @@ pub struct Limits {
     pub atomics: bool,
     pub xrc: bool,
     pub on_demand_paging: bool,
+    pub lacks: Features,
+    pub dialect: Dialect,
 }
 
 /// One port of a device.

@@ -97,13 +97,16 @@ fn node(table: Table, name: String, index: usize) -> Result<Node> {
     let addresses = vec![gids::link_local(gids::eui64(mac))];
     let management =
         Netdev { name: interfaces.management_name(), ifindex: 2, mac, mtu: 1500, addresses, bond_links: Vec::new() };
-    Ok(Node { name, management, memlock: table.read("memlock", memlock)?.flatten(), devices })
+    let (memlock, follows_ulimit) = table.read("memlock", memlock)?.unwrap_or_default();
+    Ok(Node { name, management, memlock, follows_ulimit, devices })
 }
 
-fn memlock(value: Value) -> Result<Option<u64>> {
-    value.spelled("a size such as \"64 KiB\", or \"unlimited\"", |text| {
+/// The limit, and whether it is each process's own.
+fn memlock(value: Value) -> Result<(Option<u64>, bool)> {
+    value.spelled("a size such as \"64 KiB\", \"unlimited\" or \"ulimit\"", |text| {
         let is_unlimited = ["unlimited", "infinity", "-1"].iter().any(|word| word.eq_ignore_ascii_case(text));
-        if is_unlimited { Some(None) } else { spelling::size(text).map(Some) }
+        let is_own = text.eq_ignore_ascii_case("ulimit");
+        if is_unlimited || is_own { Some((None, is_own)) } else { spelling::size(text).map(|size| (Some(size), false)) }
     })
 }
 

@@ -6,7 +6,7 @@ use super::catalog::{Builtin, MODELS};
 use super::document::{self, Result, Table, Value};
 use super::{limits, spelling};
 use crate::address::Mtu;
-use crate::topology::{GidType, Identity, Limits, Link, NodeType, Pci, Rate};
+use crate::topology::{Dialect, Features, GidType, Identity, Limits, Link, NodeType, Pci, Rate};
 
 /// The longest GID or pkey table.
 pub const MAX_TABLE_LEN: u16 = 1024;
@@ -25,6 +25,8 @@ pub const CARD_KEYS: &[&str] = &[
     "hw_ver",
     "pci",
     "limits",
+    "lacks",
+    "dialect",
 ];
 
 /// The keys that [`PortHardware::apply`] reads.
@@ -120,6 +122,10 @@ impl Hardware {
         table.set("vendor_id", &mut identity.vendor_id, |value| value.within(0..=u32::MAX))?;
         table.set("vendor_part_id", &mut identity.vendor_part_id, |value| value.within(0..=u32::MAX))?;
         table.set("hw_ver", &mut identity.hw_ver, |value| value.within(0..=u32::MAX))?;
+        table.set("lacks", &mut self.limits.lacks, features)?;
+        table.set("dialect", &mut self.limits.dialect, |value| {
+            value.choice(&[("plain", Dialect::Plain), ("mlx5", Dialect::Mlx5)])
+        })?;
         if let Some(Some(max_pkeys)) = table.read("limits", |value| limits::apply(value, &mut self.limits))? {
             self.ports.iter_mut().for_each(|port| port.pkey_table_len = max_pkeys);
         }
@@ -161,6 +167,12 @@ fn apply_pci(table: Table, pci: &mut Pci) -> Result<()> {
     })?;
     table.set("generation", &mut pci.generation, |value| value.within(1..=6))?;
     table.set("lanes", &mut pci.lanes, |value| value.within(1..=32))
+}
+
+fn features(value: Value) -> Result<Features> {
+    let names: Vec<_> = Features::all().iter_names().map(|(name, feature)| (name.to_lowercase(), feature)).collect();
+    let names: Vec<_> = names.iter().map(|(name, feature)| (name.as_str(), *feature)).collect();
+    Ok(value.list(names.len(), |name| name.choice(&names))?.into_iter().collect())
 }
 
 fn pci_id(value: Value) -> Result<u16> {

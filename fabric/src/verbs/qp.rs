@@ -76,7 +76,7 @@ bitflags::bitflags! {
         const DEST_QPN = 1 << 20;
     }
 
-    /// `ibv_access_flags`, without the optional ones, which a device may ignore.
+    /// `ibv_access_flags`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Access: u32 {
         const LOCAL_WRITE = 1 << 0;
@@ -87,12 +87,13 @@ bitflags::bitflags! {
         const ZERO_BASED = 1 << 5;
         const ON_DEMAND = 1 << 6;
         const HUGETLB = 1 << 7;
+        const RELAXED_ORDERING = 1 << 20;
     }
 }
 
 impl Access {
-    /// The bits from `IBV_ACCESS_OPTIONAL_FIRST` to `IBV_ACCESS_OPTIONAL_LAST`.
-    const OPTIONAL: u32 = 0x3ff << 20;
+    /// The rest of the bits up to `IBV_ACCESS_OPTIONAL_LAST`, which a device ignores unless it knows them.
+    const OPTIONAL: u32 = 0x1ff << 21;
 
     /// The flags of a C caller. Unknown ones are kept, for the kernel to refuse.
     pub fn from_caller(bits: u32) -> Self {
@@ -145,14 +146,14 @@ impl QpAttrs {
     pub fn retry_budget(&self) -> Option<Duration> {
         (self.timeout != 0).then(|| Duration::from_nanos(4096 << self.timeout) * (u32::from(self.retry_cnt) + 1))
     }
+}
 
-    /// How long this responder asks a requester to wait after an RNR NAK.
-    pub fn rnr_delay(&self) -> Duration {
-        // The specification's table of encodings, in units of 10 µs.
-        const DELAYS: [u32; 32] = [
-            65536, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072,
-            4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
-        ];
-        Duration::from_micros(10) * DELAYS[usize::from(self.min_rnr_timer & 31)]
-    }
+/// How long a responder with this `min_rnr_timer` asks a requester to wait after an RNR NAK.
+pub fn rnr_delay(timer: u8) -> Duration {
+    // The specification's table of encodings, in units of 10 µs.
+    const DELAYS: [u32; 32] = [
+        65536, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072,
+        4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
+    ];
+    Duration::from_micros(10) * DELAYS[usize::from(timer & 31)]
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Transport;
+use super::{Access, Transport};
 use crate::address::{Key, Lid, Qpn};
 
 /// The most scatter/gather entries that any device takes.
@@ -52,6 +52,16 @@ impl Opcode {
     /// Whether the request's own buffers are written rather than read.
     pub fn fetches(self) -> bool {
         matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// What the responder's QP and key must allow.
+    pub fn remote_access(self) -> Access {
+        match self {
+            Self::Read => Access::REMOTE_READ,
+            Self::CompareSwap | Self::FetchAdd => Access::REMOTE_ATOMIC,
+            Self::Write | Self::WriteWithImm | Self::AtomicWrite => Access::REMOTE_WRITE,
+            _ => Access::empty(),
+        }
     }
 
     /// Whether the request stays on its own device.
@@ -121,6 +131,8 @@ bitflags::bitflags! {
         const SIGNALED = 1 << 1;
         const SOLICITED = 1 << 2;
         const INLINE = 1 << 3;
+        /// Not one of the program's: the QP's transport lacks the operation, and its driver let that through.
+        const UNFIT = 1 << 7;
     }
 
     /// `ibv_wc_flags`.
@@ -179,6 +191,12 @@ impl Work {
         let (rkey, destination) = Default::default();
         Self { wr_id, opcode, flags, remote_address: 0, rkey, immediate: 0, operands: [0; 2], destination }
     }
+
+    /// The qkey that a datagram carries. One with its top bit set stands for that of the sender's QP.
+    #[inline]
+    pub fn qkey(&self, own: u32) -> u32 {
+        Some(self.operands[0] as u32).filter(|qkey| qkey >> 31 == 0).unwrap_or(own)
+    }
 }
 
 /// A work completion.
@@ -217,6 +235,35 @@ impl Completion {
             sl: 0,
             dlid_path_bits: 0,
             timestamp: 0,
+        }
+    }
+
+    /// Fills the fields that only a datagram's receive defines.
+    pub fn spoil_source(&mut self, garbage: u64) {
+        self.source_qpn = Qpn(garbage as u32 & 0xff_ffff);
+        self.slid = Lid((garbage >> 24) as u16);
+        self.sl = (garbage >> 40) as u8;
+        self.dlid_path_bits = (garbage >> 48) as u8;
+    }
+
+    /// Fills the fields that the specification leaves undefined for this status and opcode.
+    pub fn spoil(&mut self, dice: &mut fastrand::Rng) {
+        let has_failed = self.status != WcStatus::Success;
+        let is_receive = !has_failed && matches!(self.opcode, WcOpcode::Recv | WcOpcode::RecvWriteWithImm);
+        let has_length =
+            is_receive || matches!(self.opcode, WcOpcode::Read | WcOpcode::CompareSwap | WcOpcode::FetchAdd);
+        if has_failed || !has_length {
+            self.byte_len = dice.u32(..);
+        }
+        if !is_receive {
+            self.spoil_source(dice.u64(..));
+        }
+        if !is_receive || !self.flags.intersects(WcFlags::WITH_IMM | WcFlags::WITH_INV) {
+            self.immediate = dice.u32(..);
+        }
+        if has_failed {
+            self.opcode = WcOpcode::ALL[dice.usize(..WcOpcode::ALL.len())];
+            self.flags = WcFlags::from_bits_truncate(dice.u8(..));
         }
     }
 }

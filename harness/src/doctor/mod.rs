@@ -12,12 +12,11 @@ mod text;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, io};
 
 use fabric::control::{self, Connection, FileKind, Reply, Request};
 use fabric::topology::Node;
 use fabric::{VerbError, expect_reply};
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde::Serialize;
 
 use diagnosis::Examiner;
@@ -142,7 +141,10 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
 ///
 /// If the process belongs to a fabric that has gone.
 pub fn memlock() -> Result<Option<u64>, Error> {
-    Ok(current_node().map_err(Error::Fabric)?.map_or_else(real_memlock, |node| node.memlock))
+    Ok(current_node()
+        .map_err(Error::Fabric)?
+        .filter(|node| !node.follows_ulimit)
+        .map_or_else(real_memlock, |node| node.memlock))
 }
 
 fn current_node() -> Result<Option<Node>, VerbError> {
@@ -154,13 +156,5 @@ fn current_node() -> Result<Option<Node>, VerbError> {
 
 /// The limit that the kernel enforces: none with CAP_IPC_LOCK, which counts only in the first user namespace.
 fn real_memlock() -> Option<u64> {
-    const CAP_IPC_LOCK: u32 = 14;
-    let read = |file| fs::read_to_string(Path::new("/proc/self").join(file)).unwrap_or_default();
-    let status = read("status");
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    let in_first_namespace = read("uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
-    let is_exempt = in_first_namespace && capabilities.is_some_and(|set| set >> CAP_IPC_LOCK & 1 != 0);
-    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (limit != RLIM_INFINITY && !is_exempt).then_some(limit)
+    crate::memlock::of_process("self")
 }

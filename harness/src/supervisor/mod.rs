@@ -3,6 +3,7 @@
 mod explain;
 mod log;
 mod outlet;
+mod pcap;
 mod pipe;
 mod replies;
 mod report;
@@ -28,6 +29,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use self::explain::Explainer;
 use self::log::Stderr;
 pub use self::outlet::Outlet;
+use self::pcap::Capture;
 use self::replies::Replies;
 pub use self::report::{Calls, Located, Report};
 use self::server::Server;
@@ -53,7 +55,13 @@ pub struct Options {
     pub trace: Option<PathBuf>,
     /// Look for misuse that hardware lets pass by luck.
     pub strict: bool,
-    /// The seed of the random faults; `None` draws one.
+    /// Take every liberty that a card may.
+    pub chaos: bool,
+    /// Capture the packets in this file.
+    pub pcap: Option<PathBuf>,
+    /// Forgive none of rdma_cm's races.
+    pub no_cm_grace: bool,
+    /// The seed of chaos and of the random faults; `None` draws one.
     pub seed: Option<u64>,
 }
 
@@ -148,6 +156,9 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         explain: options.explain || options.explain_all,
         trace: options.trace.is_some(),
         strict: options.strict,
+        chaos: options.chaos,
+        pcap: options.pcap.is_some(),
+        no_cm_grace: options.no_cm_grace,
         census: options.census,
         seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
     };
@@ -160,6 +171,7 @@ fn boot(config: Config, listener: OwnedFd, stderr: Stderr) -> io::Result<Server>
         trees: Rc::clone(&trees),
         observer,
         trace: options.trace.as_deref().map(|path| Trace::create(path, settings.seed)).transpose()?,
+        capture: options.pcap.as_deref().map(|path| Capture::create(path, &topology)).transpose()?,
         explainer: settings.explain.then(|| Explainer::start(options.explain_all, stderr)).transpose()?,
     };
     let throttle = Throttle::new(environment.trace.as_ref().and_then(Trace::gauge));

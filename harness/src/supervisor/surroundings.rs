@@ -1,4 +1,4 @@
-//! The emulator's effects on the machine: sysfs trees, the nodes' isolation, the trace and the explanations.
+//! The emulator's effects on the machine: sysfs trees, the nodes' isolation, the trace, the capture and the explanations.
 
 use std::cell::RefCell;
 use std::io;
@@ -7,17 +7,19 @@ use std::rc::Rc;
 
 use fabric::control::Traffic;
 use fabric::emulator::{Environment, Pipe, Record};
+use fabric::tap::Frame;
 use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
 use fabric::{VerbError, verb_error};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::explain::Explainer;
+use super::pcap::Capture;
 use super::pipe::EventPipe;
 use super::trace::Trace;
 use super::trees::Trees;
 use super::{NodeChange, NodeObserver};
-use crate::sysfs;
+use crate::{memlock, sysfs};
 
 /// The descriptors that are kept free, so that a supervisor at its limit can still take a request in and say so.
 const SPARE_DESCRIPTORS: u64 = 16;
@@ -26,6 +28,7 @@ pub struct Surroundings {
     pub trees: Rc<RefCell<Trees>>,
     pub observer: NodeObserver,
     pub trace: Option<Trace>,
+    pub capture: Option<Capture>,
     pub explainer: Option<Explainer>,
 }
 
@@ -75,6 +78,14 @@ impl Environment for Surroundings {
         if let Some(explainer) = &mut self.explainer {
             explainer.explain(record);
         }
+    }
+
+    fn capture(&mut self, frame: Frame) {
+        self.capture.iter_mut().for_each(|capture| capture.write(&frame));
+    }
+
+    fn memlock_of(&self, pid: u32) -> Option<u64> {
+        memlock::of_process(&pid.to_string())
     }
 
     fn node_crashed(&mut self, id: NodeId) {

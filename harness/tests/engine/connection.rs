@@ -75,6 +75,7 @@ impl<'a> End<'a> {
         let (cq, (send_tag, receive_tag)) = (Some(host.cq.handle), Default::default());
         let new = NewQp {
             transport: Transport::Rc,
+            opcodes: None,
             domain: host.pd.into(),
             send_cq: cq,
             recv_cq: cq,
@@ -107,7 +108,7 @@ impl<'a> End<'a> {
             (QpState::Rtr, M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN | M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER),
             (QpState::Rts, M::SQ_PSN | M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC),
         ] {
-            self.qp.modify(self.qp.handle, QpAttrs { state: state as u32, ..attrs }, mask | M::STATE).unwrap();
+            self.qp.modify(self.qp.handle, QpAttrs { state: state as u32, ..attrs }, mask | M::STATE, false).unwrap();
         }
     }
 

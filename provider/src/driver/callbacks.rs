@@ -104,8 +104,17 @@ fn has_provider(candidate: &Candidate) -> Result<bool, VerbError> {
 }
 
 extern "C" fn alloc_device(_candidate: *const Candidate) -> *mut c_void {
-    // SAFETY: `calloc` has no preconditions.
-    unsafe { libc::calloc(1, size_of::<ibv_device>() + DEVICE_TAIL) }
+    // `verbs_device.core_support` follows the ops, a count, two links and the sysfs entry. Without its first bit
+    // libibverbs hides IBV_ACCESS_RELAXED_ORDERING from the driver.
+    const CORE_SUPPORT: usize = size_of::<ibv_device>() + 5 * size_of::<usize>();
+    // SAFETY: `calloc` has no preconditions, and the word lies in the tail.
+    unsafe {
+        let device = libc::calloc(1, size_of::<ibv_device>() + DEVICE_TAIL);
+        if !device.is_null() {
+            device.byte_add(CORE_SUPPORT).cast::<u64>().write(1);
+        }
+        device
+    }
 }
 
 /// Takes over `cmd_fd`, also when it fails.

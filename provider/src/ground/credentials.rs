@@ -36,6 +36,13 @@ fn capabilities() -> [u32; 6] {
     sets
 }
 
+pub const CAP_NET_RAW: u32 = 13;
+
+/// Whether this thread has one of the first 32 capabilities in effect.
+pub fn has_capability(number: u32) -> bool {
+    capabilities()[0] >> number & 1 != 0
+}
+
 fn current() -> u32 {
     // SAFETY: Linux gives each program 16 random bytes, which stay where they are.
     let image = unsafe { (libc::getauxval(libc::AT_RANDOM) as *const [u8; 16]).as_ref() };

@@ -13,6 +13,8 @@ pub struct Area {
     pub shared: bool,
     /// Where it starts in its file.
     pub offset: u64,
+    /// Whether its file is on a block device.
+    pub is_on_disk: bool,
     pub inode: u64,
     pub is_system_v: bool,
 }
@@ -29,7 +31,8 @@ fn parse(line: &[u8]) -> Option<Area> {
         writable: permissions.contains('w'),
         shared: permissions.contains('s'),
         offset,
-        inode: fields.nth(1)?.parse().ok()?,
+        is_on_disk: !fields.next()?.starts_with("00:"),
+        inode: fields.next()?.parse().ok()?,
         is_system_v: fields.next().is_some_and(|path| path.starts_with("/SYSV")),
     })
 }

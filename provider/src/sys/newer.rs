@@ -9,6 +9,7 @@ use super::generated::{ibv_cq_init_attr_ex, ibv_device_attr_ex, ibv_dm, ibv_pd, 
 
 pub const IBV_CQ_INIT_ATTR_MASK_PD: u32 = 1 << 1;
 pub const IBV_DM_MASK_HANDLE: u32 = 1 << 0;
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
 pub const IBV_QP_EX_WITH_ATOMIC_WRITE: u32 = 1 << 12;
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT: u32 = 2;
 

@@ -8,7 +8,8 @@ use fabric::VerbError;
 use fabric::client::{CompletionQueue, Context, lock};
 use fabric::control::{CqId, Kind, NewCq};
 use fabric::shm::Arming;
-use fabric::verbs::{Completion, Verb, WcStatus};
+use fabric::topology::Features;
+use fabric::verbs::{Completion, Verb, WcOpcode, WcStatus};
 
 use super::call;
 use super::cursor::Cursor;
@@ -57,7 +58,8 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     // SAFETY: see the module.
     unsafe {
         let (handle, queue) = (CqId((*cq).handle), &object::state(cq).queue);
-        call::status((*cq).context, Verb::ResizeCq, Some(handle.into()), |_| {
+        call::status((*cq).context, Verb::ResizeCq, Some(handle.into()), |client| {
+            client.need(Features::RESIZE_CQ)?;
             queue.resize(handle, cqe as u32)?;
             // Of two threads that resize one queue, the later must also be the later to write its size.
             let _turn = lock(&object::state(cq).resizing);
@@ -113,13 +115,41 @@ fn work_completion(completion: &Completion) -> sys::ibv_wc {
     }
 }
 
+/// Writes a completion as mlx5 does, which leaves the fields that it doesn't define as they were.
+///
+/// # Safety
+/// `out` is the caller's to write.
+#[inline(never)]
+unsafe fn write_defined_fields(out: *mut sys::ibv_wc, completion: &Completion) {
+    let whole = work_completion(completion);
+    macro_rules! copy {
+        // SAFETY: the caller's promise.
+        ($($field:ident),+) => { unsafe { $((*out).$field = whole.$field;)+ } };
+    }
+    copy!(wr_id, status, qp_num, wc_flags);
+    match completion.opcode {
+        _ if completion.status != WcStatus::Success => copy!(vendor_err),
+        WcOpcode::Read | WcOpcode::CompareSwap | WcOpcode::FetchAdd => copy!(opcode, byte_len),
+        WcOpcode::Recv | WcOpcode::RecvWriteWithImm => {
+            copy!(opcode, byte_len, __bindgen_anon_1, src_qp, pkey_index, slid, sl, dlid_path_bits)
+        }
+        _ => copy!(opcode),
+    }
+}
+
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, limit: c_int, out: *mut sys::ibv_wc) -> c_int {
     // SAFETY: see the module; `out` has room for `limit` entries.
     unsafe {
         let queue = &object::state(cq).queue;
-        let store = |index: usize, completion: &Completion| out.add(index).write(work_completion(completion));
-        let polled = call::quick((*cq).context, Verb::PollCq, Some(queue.handle.into()), |_| {
-            queue.poll(limit.max(0) as usize, store)
+        let polled = call::quick((*cq).context, Verb::PollCq, Some(queue.handle.into()), |client| {
+            queue.poll(limit.max(0) as usize, |index, completion| match out.add(index) {
+                // The garbage of `--chaos` is in the completion already.
+                out if client.is_chaotic() => {
+                    out.write(sys::ibv_wc { opcode: completion.opcode as _, ..work_completion(completion) })
+                }
+                out if client.is_mlx5() => write_defined_fields(out, completion),
+                out => out.write(work_completion(completion)),
+            })
         });
         polled.map_or_else(|errno| -errno, |count| count as c_int)
     }

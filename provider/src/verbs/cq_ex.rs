@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint};
 use fabric::client::lock;
 use fabric::control::{NewCq, PdId};
 use fabric::require;
+use fabric::topology::Features;
 use fabric::verbs::{Completion, Verb, device_clock};
 
 use super::cq::Cq;
@@ -28,11 +29,15 @@ pub unsafe extern "C" fn create_cq_ex(
     // SAFETY: see the module. Fields that `comp_mask` does not name may lie past the caller's structure.
     unsafe {
         let cq = call::create(context, Verb::CreateCq, |client, cq: &mut ibv_cq| {
+            client.need(Features::EXTENDED_CQ)?;
             let (comp_mask, wc_flags) = ((*attr).comp_mask, (*attr).wc_flags);
             let known = sys::IBV_CQ_INIT_ATTR_MASK_FLAGS | newer::IBV_CQ_INIT_ATTR_MASK_PD;
             require!(comp_mask & !known == 0, EINVAL, "comp_mask {comp_mask:#x} has unknown bits");
             let unsupported = wc_flags & !u64::from(sys::IBV_WC_STANDARD_FLAGS | TIMESTAMPS);
             require!(unsupported == 0, EOPNOTSUPP, "the wc_flags {unsupported:#x} are not supported");
+            if wc_flags & u64::from(TIMESTAMPS) != 0 {
+                client.need(Features::CLOCK)?;
+            }
             let flags = if comp_mask & sys::IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { (*attr).flags };
             require!(
                 flags & !sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0,

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use fabric::client::Context;
 use fabric::control::{Call, Reply};
-use fabric::topology::{Device, Link, Port};
+use fabric::topology::{Device, Features, Link, Port};
 use fabric::verbs::{Verb, device_clock};
 use fabric::{VerbError, expect_reply, require};
 
@@ -75,10 +75,11 @@ fn describe(device: &Device) -> sys::ibv_device_attr {
 
 fn describe_extended(device: &Device) -> sys::ibv_device_attr_ex {
     let limits = &device.limits;
+    let has_clock = !limits.lacks.contains(Features::CLOCK);
     let mut attr = sys::ibv_device_attr_ex {
         orig_attr: describe(device),
-        completion_timestamp_mask: u64::MAX >> 1,
-        hca_core_clock: CLOCK_RATE,
+        completion_timestamp_mask: if has_clock { u64::MAX >> 1 } else { 0 },
+        hca_core_clock: if has_clock { CLOCK_RATE } else { 0 },
         device_cap_flags_ex: device_cap_flags(device),
         max_dm_size: limits.max_dm_size,
         ..Default::default()
@@ -163,9 +164,12 @@ pub unsafe extern "C" fn query_port(context: *mut ibv_context, number: u8, attr:
     }
 }
 
-pub unsafe extern "C" fn query_rt_values(_context: *mut ibv_context, values: *mut sys::ibv_values_ex) -> c_int {
-    // SAFETY: see the module.
-    let values = unsafe { &mut *values };
+pub unsafe extern "C" fn query_rt_values(context: *mut ibv_context, values: *mut sys::ibv_values_ex) -> c_int {
+    // SAFETY: libibverbs passes an open context and whole values.
+    let (client, values) = unsafe { (super::context::client(context), &mut *values) };
+    if !client.has(Features::CLOCK) {
+        return libc::EOPNOTSUPP;
+    }
     values.comp_mask &= sys::IBV_VALUES_MASK_RAW_CLOCK;
     if values.comp_mask != 0 {
         // A ConnectX puts its whole count of ticks in the nanoseconds.

@@ -5,12 +5,13 @@ use std::os::fd::BorrowedFd;
 
 use fabric::client::Context;
 use fabric::control::{Call, Id, Kind, PdId, Reply, TdId, XrcdId};
+use fabric::topology::Features;
 use fabric::verbs::Verb;
 use fabric::{VerbError, expect_reply, require};
 
 use super::call;
 use super::object::{self, public};
-use crate::sys::{self, ibv_context, ibv_pd, ibv_td, ibv_xrcd};
+use crate::sys::{self, ibv_context, ibv_pd, ibv_td, ibv_xrcd, newer};
 
 // A PD's state is the PD that it stands for: itself, unless it is a parent domain.
 public!(ibv_pd, "PD", ibv_pd, PdId);
@@ -38,7 +39,10 @@ pub unsafe extern "C" fn alloc_parent_domain(
     // SAFETY: see the module.
     unsafe {
         call::create(context, Verb::AllocParentDomain, |client, parent: &mut ibv_pd| {
-            let known = sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+            client.need(Features::PARENT_DOMAIN)?;
+            let known = sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+                | sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+                | newer::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
             require!((*attr).comp_mask & !known == 0, EINVAL, "comp_mask {:#x} has unknown bits", (*attr).comp_mask);
             let (pd, domain) = object::required((*attr).pd)?;
             let td = object::optional((*attr).td).map(|(_, handle)| *handle);
@@ -58,6 +62,7 @@ pub unsafe extern "C" fn alloc_td(context: *mut ibv_context, attr: *mut sys::ibv
     // SAFETY: see the module.
     unsafe {
         call::create(context, Verb::AllocTd, |client, td: &mut ibv_td| {
+            client.need(Features::PARENT_DOMAIN)?;
             require!((*attr).comp_mask == 0, EINVAL, "comp_mask must be 0");
             td.context = context;
             allocate(client, Call::AllocTd)

@@ -8,6 +8,7 @@ use fabric::address::Key;
 use fabric::client::{Context, lock};
 use fabric::control::{Call, DmId, Handle, Keyed, Kind, PdId, Range, Reply};
 use fabric::shm::Span;
+use fabric::topology::Features;
 use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
@@ -31,12 +32,12 @@ public!(ibv_dm, "device memory", ibv_dm, (Box<[UnsafeCell<u64>]>, usize));
 /// A ConnectX copies to and from its memory in units of this.
 const DM_UNIT: u64 = 4;
 
-fn check_pages(range: Range, access: Access) -> Result<(), VerbError> {
+fn check_pages(client: &Context, range: Range, access: Access) -> Result<(), VerbError> {
     if access.contains(Access::ON_DEMAND) {
-        Ok(())
-    } else {
-        pinning::check(range.address, range.length, access.writes())
+        return Ok(());
     }
+    pinning::check(range.address, range.length, access.writes())?;
+    if client.is_mlx5() && access.writes() { pinning::check_not_on_disk(range.address, range.length) } else { Ok(()) }
 }
 
 fn pin(client: &Arc<Context>, key: Key, range: Range, access: Access) -> Option<Pin> {
@@ -49,14 +50,14 @@ fn pin(client: &Arc<Context>, key: Key, range: Range, access: Access) -> Option<
 unsafe fn register(
     pd: *mut ibv_pd,
     flags: c_uint,
-    place: impl FnOnce(Access) -> Result<(Range, Option<DmId>), VerbError>,
+    place: impl FnOnce(&Context, Access) -> Result<(Range, Option<DmId>), VerbError>,
 ) -> *mut ibv_mr {
     let access = Access::from_caller(flags);
     let mut on_device = false;
     // SAFETY: the caller's promise. Registering is the program's leave for the device to use the range.
     unsafe {
         let mr = call::create((*pd).context, Verb::RegMr, |client, mr: &mut ibv_mr| {
-            let (range, dm) = place(access)?;
+            let (range, dm) = place(client, access)?;
             on_device = dm.is_some();
             let made = client.register(PdId((*pd).handle), range, access, dm)?;
             let (addr, length) = (if on_device { 0 } else { range.address } as *mut c_void, range.length as usize);
@@ -87,7 +88,9 @@ pub unsafe extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     let range = Range { address: address as u64, length: length as u64, iova };
     // SAFETY: see the module.
-    unsafe { register(pd, access as c_uint, |access| check_pages(range, access).map(|()| (range, None))) }
+    unsafe {
+        register(pd, access as c_uint, |client, access| check_pages(client, range, access).map(|()| (range, None)))
+    }
 }
 
 pub unsafe extern "C" fn rereg_mr(
@@ -103,6 +106,7 @@ pub unsafe extern "C" fn rereg_mr(
     unsafe {
         let handle = Handle((*mr).handle);
         call::status((*mr).context, Verb::ReregMr, Some(handle), |client| {
+            client.need(Features::REREG_MR)?;
             let pd = changes(sys::IBV_REREG_MR_CHANGE_PD).then(|| object::required(pd)).transpose()?;
             let range = |address: *mut c_void, length| Range {
                 address: address as u64,
@@ -116,7 +120,7 @@ pub unsafe extern "C" fn rereg_mr(
                 (new_access.unwrap_or(region.access), new_range.unwrap_or(range((*mr).addr, (*mr).length)));
             let pins_anew = new_range.is_some() || region.pin.is_none();
             if pins_anew || access.writes() && !region.access.writes() {
-                check_pages(range, access)?;
+                check_pages(client, range, access)?;
             }
             client.reregister(
                 Keyed { handle, key: Key((*mr).lkey) },
@@ -155,6 +159,8 @@ pub unsafe extern "C" fn advise_mr(
     unsafe {
         call::status((*pd).context, Verb::AdviseMr, None, |client| {
             client.announce(Verb::AdviseMr, PdId((*pd).handle))?;
+            let pages_on_demand = super::device::ask(client, Call::QueryDevice)?.limits.on_demand_paging;
+            require!(pages_on_demand, EOPNOTSUPP, "the device has no on-demand paging");
             require!(
                 advice <= newer::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
                 EOPNOTSUPP,
@@ -272,7 +278,7 @@ pub unsafe extern "C" fn reg_dm_mr(
 ) -> *mut ibv_mr {
     // SAFETY: see the module.
     unsafe {
-        register(pd, access, |_| {
+        register(pd, access, |_, _| {
             let address = locate(dm, offset, length, libc::EINVAL)? as u64;
             Ok((Range { address, length: length as u64, iova: 0 }, Some(DmId(*newer::handle(dm)))))
         })

@@ -42,3 +42,15 @@ pub fn check(address: u64, length: u64, writable: bool) -> Result<(), VerbError>
     }
     Err(verb_error!(EFAULT, "{length} bytes at {address:#x} are not all mapped: {next:#x} is not"))
 }
+
+/// Since 6.5, Linux pins no page for writing that a file system must write back: it could not tell when that changes.
+pub fn check_not_on_disk(address: u64, length: u64) -> Result<(), VerbError> {
+    let areas = maps::overlapping(Span { address, length }).into_iter().flatten();
+    areas.filter(|area| area.shared && area.is_on_disk).try_for_each(|area| {
+        let start = area.span.address;
+        Err(verb_error!(
+            EFAULT,
+            "the mapping at {start:#x} is a shared one of a file on disk, and the access flags allow writing"
+        ))
+    })
+}

@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 
 use fabric::address::Key;
 use fabric::client::{ReceiveBatch, SendBatch};
-use fabric::verbs::{Destination, MAX_INLINE, Opcode, SendFlags, Sge, Verb, Work};
+use fabric::verbs::{Access, Destination, MAX_INLINE, Opcode, SendFlags, Sge, Verb, Work};
 use fabric::{VerbError, require, verb_error};
 
-use super::{call, object};
+use super::{call, context, object};
 use crate::sys::{self, ibv_mw, ibv_qp, ibv_recv_wr, ibv_send_wr};
 
 const _: () = assert!(size_of::<Sge>() == size_of::<sys::ibv_sge>());
@@ -27,7 +27,7 @@ pub unsafe fn list<'a>(list: *const sys::ibv_sge, count: c_int) -> Result<&'a [S
 #[inline]
 pub fn send_flags(flags: c_uint) -> Result<SendFlags, VerbError> {
     require!(flags & sys::IBV_SEND_IP_CSUM == 0, EINVAL, "the device has no checksum offload for IBV_SEND_IP_CSUM");
-    Ok(SendFlags::from_bits_truncate(flags as u8))
+    Ok(SendFlags::from_bits_truncate(flags as u8) - SendFlags::UNFIT)
 }
 
 /// Adds a request with the bytes of `pieces` inline.
@@ -78,7 +78,14 @@ pub unsafe fn describe_bind(
         "a type 1 window is bound by ibv_bind_mw, and a type 2 window by a work request"
     );
     require!(mr.is_some() || info.length == 0, EINVAL, "bind_info.mr is NULL");
-    require!(mr.is_none_or(|mr| mr.pd == mw.pd), EPERM, "the window and the region belong to different PDs");
+    // SAFETY: the window is live, and so is its context.
+    if unsafe { context::client(mw.context) }.is_mlx5() {
+        require!(info.length <= 1 << 31, EOPNOTSUPP, "a window can have 2 GiB, not {} bytes", info.length);
+        let is_zero_based = Access::from_caller(info.mw_access_flags).contains(Access::ZERO_BASED);
+        require!(kind != sys::IBV_MW_TYPE_1 || !is_zero_based, EINVAL, "a type 1 window can't be ZERO_BASED");
+    } else {
+        require!(mr.is_none_or(|mr| mr.pd == mw.pd), EPERM, "the window and the region belong to different PDs");
+    }
     (work.rkey, work.remote_address, work.immediate) = (Key(rkey), info.addr, mr.map_or(0, |mr| mr.lkey));
     (work.operands, work.destination.number) = ([info.length, info.mw_access_flags.into()], mw.handle);
     Ok(())

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use fabric::address::{Psn, Qpn};
 use fabric::client::{Attachments, Context, QueuePair};
 use fabric::control::{Call, CqId, Handle, Kind, NewQp, QpId, Reply, SrqId};
+use fabric::topology::Features;
 use fabric::verbs::{Access, AttrMask, QpAttrs, QpCaps, Transport, Verb};
 use fabric::{VerbError, expect_reply, require, verb_error};
 
@@ -13,6 +14,7 @@ use super::object::{self, public};
 use super::private::{self, QP_SIZE};
 use super::work_requests::{self, Builder};
 use super::{address, call};
+use crate::ground::credentials::{self, CAP_NET_RAW};
 use crate::sys::{self, ibv_context, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_init_attr_ex};
 
 pub struct Qp {
@@ -84,6 +86,10 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
             .ok_or_else(|| verb_error!(EOPNOTSUPP, "QP type {qp_type} is not supported"))?;
         check_extensions(attr)?;
         let operations = if has(sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) { (*attr).send_ops_flags } else { 0 };
+        let is_extended = has(sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+        if is_extended {
+            client.need(Features::EXTENDED_QP)?;
+        }
         let builder = Builder::new(client, transport, operations)?;
         let mut attachments = Attachments::default();
         let domain = if transport == Transport::XrcRecv {
@@ -115,6 +121,7 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
             srq: qp.srq.as_ref().map(|srq| SrqId(srq.handle)),
             caps: QpCaps { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data },
             signal_all: (*attr).sq_sig_all != 0,
+            opcodes: is_extended.then(|| work_requests::opcodes(operations)),
             cookie: object::cookie(qp),
             send_tag: Default::default(),
             receive_tag: Default::default(),
@@ -176,7 +183,7 @@ fn attrs_from(attr: &ibv_qp_attr, mask: AttrMask) -> QpAttrs {
         STATE: state = attr.qp_state;
         CUR_STATE: cur_state = attr.cur_qp_state;
         EN_SQD_ASYNC_NOTIFY: notify_drained = attr.en_sqd_async_notify != 0;
-        ACCESS_FLAGS: access = Access::from_caller(attr.qp_access_flags);
+        ACCESS_FLAGS: access = Access::from_caller(attr.qp_access_flags) - Access::RELAXED_ORDERING;
         PKEY_INDEX: pkey_index = attr.pkey_index;
         PORT: port = attr.port_num;
         QKEY: qkey = attr.qkey;
@@ -202,7 +209,8 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     unsafe {
         let (handle, pair) = (QpId((*qp).handle), &object::state(qp).pair);
         call::status((*qp).context, Verb::ModifyQp, Some(handle.into()), |_| {
-            pair.modify(handle, attrs_from(&*attr, mask), mask)
+            let privileged = mask.contains(AttrMask::QKEY) && credentials::has_capability(CAP_NET_RAW);
+            pair.modify(handle, attrs_from(&*attr, mask), mask, privileged)
         })
     }
 }

@@ -28,6 +28,12 @@ const OPERATIONS: [(u32, Opcode); 11] = [
     (newer::IBV_QP_EX_WITH_ATOMIC_WRITE, Opcode::AtomicWrite),
 ];
 
+/// `send_ops_flags` as a bit for the code of each opcode.
+pub fn opcodes(operations: u64) -> u32 {
+    let asked = OPERATIONS.iter().filter(|(bit, _)| operations & u64::from(*bit) != 0);
+    asked.fold(0, |all, (_, opcode)| all | 1 << *opcode as u32)
+}
+
 /// A queue pair's unfinished batch.
 pub struct Builder {
     turn: Mutex<()>,
@@ -176,7 +182,10 @@ unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
         let turn = lock(&state.builder.turn);
         let session = &mut *state.builder.session.get();
         session.turn = Some(turn);
-        session.batch = edge::guard(|| Ok(state.pair.post_send())).ok();
+        // A QP that isn't ready gives EINVAL here on every model.
+        let not_ready =
+            |error: VerbError| if error.from_kernel { error } else { VerbError { errno: libc::EINVAL, ..error } };
+        session.batch = edge::guard(|| Ok(state.pair.post_send().map_err(not_ready))).ok();
     }
 }
 

@@ -109,6 +109,16 @@ fn between_connected_nodes_a_request_waits_briefly_for_its_listener() {
 }
 
 #[test]
+fn without_grace_a_request_that_beats_its_listener_is_rejected_at_once() {
+    let mut world = World::new("ib-pair");
+    world.manager.is_unforgiving = true;
+    world.connected();
+    let early = world.client("198.51.100.1:7472");
+    world.connect(early);
+    world.expect_failure(early, EventKind::Rejected, 8, "nothing on node1 listens on port 7472");
+}
+
+#[test]
 fn refusals_have_the_status_of_their_link() {
     for (fixture, nobody, refused) in
         [("ib-pair", 8, 28), ("roce-pair", 8, 28), ("iwarp-pair", -ECONNREFUSED, -ECONNREFUSED)]

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::VerbError;
 use crate::emulator::journal::Sites;
-use crate::fault::{Census, CmCall, Effect, Injected, Occasion, Place, Rule, Step, Trigger};
+use crate::fault::{Census, CmCall, Effect, Injected, Mishap, Occasion, Place, Rule, Step, Trigger};
 use crate::site::CallSite;
 use crate::topology::{DeviceId, NodeId};
 use crate::verbs::{Verb, WcStatus};
@@ -102,7 +102,9 @@ impl Rules {
         let counted = Verb::ALL.iter().copied().filter(|_| self.census.is_some());
         counted.chain(self.armed.iter().filter_map(|armed| match armed.rule.effect {
             Effect::FailVerb(verb, _) => Some(verb),
-            Effect::FailRequest(_) | Effect::Loss | Effect::Reorder | Effect::Delay(_) => Some(Verb::PostSend),
+            Effect::FailRequest(_) | Effect::Loss | Effect::Reorder | Effect::Packet(_) | Effect::Delay(_) => {
+                Some(Verb::PostSend)
+            }
             Effect::Connection(..) | Effect::FailCmCall(..) => None,
         }))
     }
@@ -160,6 +162,21 @@ impl Rules {
 
     pub fn reorders(&mut self, device: DeviceId) -> bool {
         self.strike_device(device, |effect| (effect == Effect::Reorder).then_some(())).is_some()
+    }
+
+    /// What becomes of a reliable packet that a device sends.
+    pub fn mishap(&mut self, device: DeviceId) -> Option<Mishap> {
+        self.strike_device(device, |effect| if let Effect::Packet(mishap) = effect { Some(mishap) } else { None })
+    }
+
+    pub fn strikes_packets(&self) -> bool {
+        self.armed.iter().any(|armed| matches!(armed.rule.effect, Effect::Packet(_)))
+    }
+
+    /// Whether each request must come to the head of its queue, to be counted, failed or delayed there.
+    pub fn strikes_requests(&self) -> bool {
+        let is_for_requests = |armed: &Armed| matches!(armed.rule.effect, Effect::FailRequest(_) | Effect::Delay(_));
+        self.census.is_some() || self.armed.iter().any(is_for_requests)
     }
 
     pub fn connection_fault(&mut self, node: NodeId, step: Step) -> Option<Injected> {

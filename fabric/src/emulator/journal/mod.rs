@@ -1,5 +1,6 @@
 //! What the emulator tells of itself: a record for each event, which has a cause if it is a failure.
 
+mod arguments;
 mod record;
 mod sites;
 
@@ -8,6 +9,7 @@ use std::rc::Rc;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use arguments::Arguments;
 pub use record::{Record, RecordKind};
 pub use sites::{During, Sites};
 
@@ -142,6 +144,7 @@ impl Journal {
         };
         self.note(error.is_some() || !matches!(call, Call::Announce(..)), || Record {
             detail: state.map(|state| state.name().into()),
+            args: if self.wanted == Wanted::Everything { Arguments::of_call(call) } else { Arguments::default() },
             bytes: if let Call::RegMr { range, .. } = call { Some(range.length) } else { None },
             ..self.on(RecordKind::Verb, subject, verb.name()).with_error(error)
         });
@@ -152,10 +155,12 @@ impl Journal {
         self.note(true, || self.on(RecordKind::Verb, subject, verb.name()).with_error(Some(error)));
     }
 
-    pub fn post(&self, qp: Subject, request: &Posted<'_>) {
+    pub fn post(&self, qp: Subject, request: &Posted<'_>, peer: impl FnOnce() -> Option<String>) {
         self.note(false, || Record {
             name: Verb::PostSend.name().into(),
             detail: Some(request.work.opcode.name().into()),
+            peer: peer(),
+            args: Arguments::of_request(request),
             bytes: Some(request.length()),
             ..self.on_work(RecordKind::Verb, qp, &request.work).with_error(None)
         });

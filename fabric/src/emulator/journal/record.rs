@@ -3,6 +3,7 @@
 use nix::errno::Errno;
 use serde::Serialize;
 
+use super::arguments::Arguments;
 use crate::VerbError;
 use crate::verbs::WcStatus;
 
@@ -47,6 +48,11 @@ pub struct Record {
     pub wr_id: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
+    /// Of a request: the QP that it is for, like `node2/fake0 qp 0x112`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<String>,
+    #[serde(skip_serializing_if = "Arguments::is_empty")]
+    pub args: Arguments,
     /// `OK`, an errno's name or a completion status.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub result: Option<String>,

@@ -18,7 +18,7 @@ use crate::ids::{Handle, QpId};
 use crate::network::Network;
 use crate::shm::{Allocator, Arena, Block, ContextId, Header, Memory, MemorySpec};
 use crate::survey::WaitingDestroy;
-use crate::topology::{DeviceId, Limits, Link};
+use crate::topology::{DeviceId, Dialect, Limits, Link};
 use crate::verbs::{Access, AsyncEvent};
 use crate::{VerbError, require, verb_error};
 
@@ -69,7 +69,11 @@ impl Context {
 
     pub fn read_rules(&self) -> ReadRules {
         let remote = if self.iwarp { Access::REMOTE_WRITE } else { Access::empty() };
-        ReadRules { sink_access: Access::LOCAL_WRITE | remote, max_sge: self.limits.max_sge_rd }
+        ReadRules {
+            sink_access: Access::LOCAL_WRITE | remote,
+            max_sge: self.limits.max_sge_rd,
+            atomics_take_eight: self.limits.dialect == Dialect::Mlx5,
+        }
     }
 
     pub fn has_regions(&self) -> bool {
@@ -110,6 +114,11 @@ impl Objects {
 
     pub fn context(&self, id: ContextId) -> &Context {
         &self.contexts[&id]
+    }
+
+    /// Follows the limit of a process. Without one, what it locks is still counted.
+    pub fn set_memlock(&mut self, id: ContextId, limit: Option<u64>) {
+        self.context_mut(id).memlock = limit.or(Some(u64::MAX));
     }
 
     /// Whether any device has been opened yet.

@@ -9,6 +9,7 @@ use crate::emulator::grace::Wait;
 use crate::ids::QpId;
 use crate::network::Network;
 use crate::shm::{ContextId, Next};
+use crate::topology::Features;
 use crate::verbs::{Access, AsyncEvent, AttrMask as M, QpAttrs, QpState, Transport, transition};
 use crate::{VerbError, require, verb_error};
 
@@ -84,6 +85,8 @@ impl Objects {
             qp.state
         );
         transition::check(qp.state, next, qp.transport, mask)?;
+        let drains = !self.limits(qp.context()).lacks.contains(Features::SQD);
+        require!(drains || next != QpState::Sqd, EINVAL, "this model's driver has no SQD state");
         Self::check_values(network, qp, attrs, mask)?;
         require!(
             !qp.attrs.sq_draining || !matches!(next, QpState::Sqd | QpState::Rts),
@@ -144,12 +147,6 @@ impl Objects {
             "path_mtu is {}, and must be from 1 to {}",
             attrs.path_mtu,
             port.max_mtu as u8
-        );
-        require!(
-            !mask.contains(M::QKEY) || attrs.qkey >> 31 == 0,
-            EPERM,
-            "qkey {:#x} has its top bit set, which takes privilege",
-            attrs.qkey
         );
         Ok(())
     }

@@ -11,8 +11,8 @@ use crate::control::{CqId, EventCounts, Handle, Id, NewQp, PdId, QpId, QueueId, 
 use crate::emulator::grace::{User, Wait};
 use crate::engine::{InboxSpec, Sender};
 use crate::shm::{Block, ContextId, Gate, ReceiveQueue, Ref, RqSpec, SendQueue, SqSpec, Tag};
-use crate::topology::{DeviceId, Limits, PortId};
-use crate::verbs::{AsyncEvent, MAX_INLINE, MAX_SGE, QpAttrs, QpCaps, QpState, Transport};
+use crate::topology::{DeviceId, Dialect, Features, Limits, PortId};
+use crate::verbs::{AsyncEvent, MAX_INLINE, MAX_SGE, Opcode, QpAttrs, QpCaps, QpState, Transport};
 use crate::{VerbError, require, verb_error};
 
 /// A handle on a QP. Only an `XRC_RECV` one can have several.
@@ -94,6 +94,31 @@ fn check_caps(caps: QpCaps, limits: &Limits, receives: bool) -> Result<(), VerbE
     for (name, asked, most) in &checks[..if receives { 5 } else { 3 }] {
         require!(asked <= most, EINVAL, "{name} is {asked}, and the device allows {most}");
     }
+    Ok(())
+}
+
+/// To mlx5, `max_qp_wr` counts blocks of 64 bytes. A request takes as many as the largest that its QP could post, and
+/// without `send_ops_flags` that is a bind. The sizes are those of rdma-core's `mlx5_calc_sq_size`.
+fn check_mlx5_send_queue(new: &NewQp, limits: &Limits) -> Result<(), VerbError> {
+    let posts =
+        |opcodes: &[Opcode]| opcodes.iter().any(|it| new.opcodes.is_none_or(|bits| bits >> *it as u32 & 1 != 0));
+    let xrc = if new.transport == Transport::XrcSend { 16 } else { 0 };
+    let headers: u64 = match new.transport {
+        Transport::Ud => 64,
+        _ if posts(&[Opcode::BindMw, Opcode::LocalInv]) => 192,
+        _ if posts(&[Opcode::CompareSwap, Opcode::FetchAdd]) => 48 + xrc,
+        _ if posts(&[Opcode::Write, Opcode::WriteWithImm, Opcode::Read]) => 32 + xrc,
+        _ => 16 + xrc,
+    };
+    let QpCaps { max_send_wr, max_send_sge, max_inline_data, .. } = new.caps;
+    let inline = if max_inline_data == 0 { 0 } else { 4 + u64::from(max_inline_data) };
+    let blocks = (headers + inline.max(16 * u64::from(max_send_sge))).div_ceil(64);
+    let most = u64::from(limits.max_qp_wr) / blocks;
+    require!(
+        u64::from(max_send_wr) <= most,
+        EINVAL,
+        "max_send_wr is {max_send_wr}, and with {blocks} blocks for each request the device allows {most}"
+    );
     Ok(())
 }
 
@@ -200,6 +225,14 @@ impl Objects {
         }
         let (limits, receives) = (self.limits(id), recv_cq.is_some() && srq.is_none());
         check_caps(new.caps, limits, receives)?;
+        if limits.dialect == Dialect::Mlx5 {
+            check_mlx5_send_queue(new, limits)?;
+        }
+        require!(
+            new.transport != Transport::Uc || !limits.lacks.contains(Features::UC),
+            EOPNOTSUPP,
+            "this model's driver has no UC"
+        );
         let (send, receive) = layout(new.caps, limits, receives);
 
         let parents: Vec<_> =

@@ -10,6 +10,7 @@ use crate::address::Key;
 use crate::control::{DmId, Handle, Id, Keyed, MrId, PdId, Range};
 use crate::emulator::grace::Wait;
 use crate::shm::{ContextId, KeyEntry, KeyKind, page_size};
+use crate::topology::Features;
 use crate::verbs::Access;
 use crate::{VerbError, require};
 
@@ -77,6 +78,8 @@ impl Objects {
             require!(access.contains(Access::ZERO_BASED), EINVAL, "a region of device memory must be ZERO_BASED");
             return Ok(());
         }
+        let is_based = !access.contains(Access::ZERO_BASED) || !limits.lacks.contains(Features::ZERO_BASED);
+        require!(is_based, EOPNOTSUPP, "this model's driver has no ZERO_BASED regions of host memory");
         let Range { address, length, iova } = range;
         require!(length != 0, EINVAL, "the length is 0");
         if paged && (address, length) == (0, u64::MAX) {

@@ -164,13 +164,13 @@ impl Objects {
         let context = &self.contexts[&context];
         let Some(limit) = context.memlock else { return Ok(()) };
         let process = (context.device.node, context.pid);
-        let others = self.registry.locked.get(&process).unwrap_or(&0) - old;
+        let others = self.registry.locked.get(&process).unwrap_or(&0).saturating_sub(old);
         require!(
             new <= old || others.saturating_add(new) <= limit,
             ENOMEM,
             "it would lock {new} bytes beside {others} locked already, and the node's memlock limit (ulimit -l) is {limit}"
         );
-        match others + new {
+        match others.saturating_add(new) {
             0 => self.registry.locked.remove(&process),
             total => self.registry.locked.insert(process, total),
         };

@@ -6,8 +6,9 @@ use crate::address::{AddressVector, Lid, Mtu, Pkey, Qpn};
 use crate::engine::{GrhSpec, Route, RouteSpec};
 use crate::ids::{QpId, QueueId};
 use crate::network::Network;
+use crate::tap::Envelope;
 use crate::topology::{Link, PortId};
-use crate::verbs::{AsyncEvent, Destination, QpState, Transport};
+use crate::verbs::{AsyncEvent, Destination, QpState, Transport, Work};
 
 /// Why a request has no route.
 pub enum Unrouted {
@@ -34,6 +35,16 @@ impl Qp {
     /// The port that a connected QP's address names.
     pub fn addressee(&self, network: &Network) -> Option<PortId> {
         self.iwarp_peer.or_else(|| network.addressee(self.port(), &self.attrs.av).ok())
+    }
+
+    pub fn pkey(&self, network: &Network) -> Pkey {
+        *network.topology().port(self.port()).pkeys.get(usize::from(self.attrs.pkey_index)).unwrap_or(&Pkey(0))
+    }
+
+    /// The headers of its packets to the QP `to` at `av`.
+    pub fn envelope(&self, network: &Network, av: &AddressVector, to: Qpn) -> Envelope {
+        let far = self.iwarp_peer.or_else(|| network.addressee(self.port(), av).ok());
+        Envelope::new(network, (self.port(), far), av, self.pkey(network), [self.qpn, to])
     }
 
     pub fn name(&self, network: &Network) -> String {
@@ -81,9 +92,7 @@ impl Objects {
         let found = self.qp_numbered(port.device, qpn);
         let (qp_id, responder) =
             found.ok_or_else(|| format!("{} has no qp {qpn}", network.topology().device_name(port.device)))?;
-        let pkey = |qp: &Qp| {
-            *network.topology().port(qp.port()).pkeys.get(usize::from(qp.attrs.pkey_index)).unwrap_or(&Pkey(0))
-        };
+        let pkey = |qp: &Qp| qp.pkey(network);
         let problem = if responder.transport != qp.transport.responder() {
             format!("is {}, not {}", responder.transport, qp.transport.responder())
         } else if !responder.state.receives() {
@@ -155,6 +164,16 @@ impl Objects {
             )));
         }
         Ok(())
+    }
+
+    /// The QP that a request is addressed to, whether or not it gets there.
+    pub fn peer_name(&self, network: &Network, qp_id: QpId, work: &Work) -> Option<String> {
+        let qp = self.qps.get(&qp_id).filter(|_| !work.opcode.is_local())?;
+        let port = qp
+            .iwarp_peer
+            .or_else(|| network.addressee(qp.port(), &self.address_of(qp, work.destination).ok()?).ok())?;
+        let qpn = if qp.transport == Transport::Ud { Qpn(work.destination.number) } else { qp.attrs.dest_qpn };
+        Some(format!("{} qp {qpn}", network.topology().device_name(port.device)))
     }
 
     /// The address vector that a request goes by.

@@ -8,6 +8,7 @@ use crate::control::{Handle, Id, Keyed, MrId, MwId, PdId};
 use crate::emulator::grace::Wait;
 use crate::engine::KeyFault;
 use crate::shm::{ContextId, KeyEntry, KeyKind, Span};
+use crate::topology::Dialect;
 use crate::verbs::{Access, Work};
 use crate::{VerbError, require};
 
@@ -85,7 +86,9 @@ impl Objects {
     pub fn check_bind(&self, id: ContextId, qp: &Qp, work: &Work) -> Result<(MwId, Option<(KeyEntry, MrId)>), String> {
         let mw = MwId(work.destination.number);
         self.registry.check(id, mw).map_err(|error| error.cause)?;
-        let (window, key) = (&self.windows[&mw], work.rkey);
+        let window = &self.windows[&mw];
+        let is_mlx5 = self.limits(id).dialect == Dialect::Mlx5;
+        let key = if is_mlx5 { Key(window.key.0 & !0xff | work.rkey.0 & 0xff) } else { work.rkey };
         let (range, access) = (
             Span { address: work.remote_address, length: work.operands[0] },
             Access::from_caller(work.operands[1] as u32),

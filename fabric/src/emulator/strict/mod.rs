@@ -1,5 +1,6 @@
 //! `--strict`: misuse that hardware lets pass by luck.
 
+mod fence;
 mod memory;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,7 +16,7 @@ use crate::engine::Sender;
 use crate::ids::{AhId, Handle, Id, MrId, QpId};
 use crate::network::Network;
 use crate::shm::{Board, ContextId, Posted, ReceiveQueue, Span};
-use crate::verbs::{Access, Opcode, PathId, QpState, SendFlags, Sge, Transport};
+use crate::verbs::{Access, PathId, QpState, SendFlags, Sge, Transport, Work};
 
 /// The lines of each kind that a report keeps.
 const MOST_LINES: usize = 100;
@@ -23,15 +24,23 @@ const MOST_LINES: usize = 100;
 /// A request that the device still owns, as far as the program knows.
 struct Unpolled {
     position: u32,
-    wr_id: u64,
-    opcode: Opcode,
+    work: Work,
+    length: u64,
     list: Vec<Sge>,
-    path: PathId,
     /// Of the bytes to send, when it was posted.
     digest: Option<u64>,
-    signalled: bool,
     /// The packets that its node had received by then.
     heard: u64,
+}
+
+impl Unpolled {
+    fn is_signalled(&self) -> bool {
+        self.work.flags.contains(SendFlags::SIGNALED)
+    }
+
+    fn shares_buffer(&self, list: &[Sge]) -> bool {
+        self.list.iter().any(|own| list.iter().any(|other| own.span().overlap(other.span()).is_some()))
+    }
 }
 
 /// A hash of a gather list's bytes, unless they can't be read.
@@ -123,9 +132,9 @@ impl Strict {
             return;
         }
         let (qp, buffer) =
-            (objects.subject(qp_id), format!("the buffer of {} wr_id {:#x}", request.opcode, request.wr_id));
+            (objects.subject(qp_id), format!("the buffer of {} wr_id {:#x}", request.work.opcode, request.work.wr_id));
         let posted = self.journal.sites().posted(qp_id, request.position).after("; posted");
-        if request.signalled {
+        if request.is_signalled() {
             self.accuse(qp, &format!("{buffer} changed before its completion was polled{posted}"));
         } else if request.heard == self.packets_heard(objects, network, qp_id) {
             // Any packet since might have been the peer's answer, which proves that the request has ended.
@@ -149,17 +158,29 @@ impl Strict {
         }
         let work = &request.work;
         let list: Vec<Sge> = request.list().filter(|sge| sge.length != 0).collect();
+        // The device itself changes a buffer that an earlier read or atomic fills.
+        let fills = |earlier: &Unpolled| earlier.work.opcode.fetches() && earlier.shares_buffer(&list);
+        let awaits_answer = self.unpolled.get(&qp_id).is_some_and(|earlier| earlier.iter().any(fills));
         let unpolled = Unpolled {
             position: request.position,
-            wr_id: work.wr_id,
-            opcode: work.opcode,
-            digest: if work.opcode.fetches() { None } else { digest(sender, &list) },
+            work: *work,
+            length: request.length(),
+            digest: if work.opcode.fetches() || awaits_answer { None } else { digest(sender, &list) },
             list,
-            path: work.destination.path,
-            signalled: work.flags.contains(SendFlags::SIGNALED),
             heard: self.packets_heard(objects, network, qp_id),
         };
-        self.unpolled.entry(qp_id).or_default().push_back(unpolled);
+        let earlier = self.unpolled.entry(qp_id).or_default();
+        let overtaken = fence::find(&unpolled, earlier).map(|(earlier, how)| (earlier.work, earlier.position, how));
+        earlier.push_back(unpolled);
+        if let Some((Work { opcode, wr_id, .. }, position, how)) = overtaken {
+            let posted = self.journal.sites().posted(qp_id, position).after("; that was posted");
+            let what = format!(
+                "{} wr_id {:#x} {how} {opcode} wr_id {wr_id:#x}, whose completion is not polled, and has no fence \
+                 (IBV_SEND_FENCE){posted}",
+                work.opcode, work.wr_id
+            );
+            self.accuse(objects.subject(qp_id), &what);
+        }
     }
 
     /// The program has polled a QP's requests before the position `end`.
@@ -175,9 +196,12 @@ impl Strict {
 
     /// The program is destroying an object, which matters if it is a region or an address handle.
     pub fn audit_release(&mut self, objects: &Objects, id: ContextId, handle: Handle) {
+        if !self.enabled {
+            return;
+        }
         let key = objects.region(MrId::of(handle)).map(|region| region.key);
         let path = objects.path_only_through(id, AhId::of(handle));
-        if !self.enabled || key.is_none() && path.is_none() {
+        if key.is_none() && path.is_none() {
             return;
         }
         let names_key = |sge: Sge| Some(Key(sge.lkey)) == key;
@@ -186,14 +210,16 @@ impl Strict {
         let user =
             qps.filter(|(_, qp)| !matches!(qp.state, QpState::Reset | QpState::Error)).find_map(|(qp_id, qp)| {
                 let uses_path = |used: PathId| qp.transport == Transport::Ud && Some(used) == path;
-                let mut signalled = self.unpolled.get(&qp_id).into_iter().flatten().filter(|request| request.signalled);
-                let signalled =
-                    signalled.find(|request| request.list.iter().copied().any(names_key) || uses_path(request.path));
+                let mut signalled =
+                    self.unpolled.get(&qp_id).into_iter().flatten().filter(|request| request.is_signalled());
+                let signalled = signalled.find(|request| {
+                    request.list.iter().copied().any(names_key) || uses_path(request.work.destination.path)
+                });
                 let mut pending = qp.sender()?.queue.pending_requests();
                 let pending =
                     pending.find(|request| request.list().any(names_key) || uses_path(request.work.destination.path));
                 let send = signalled
-                    .map(|request| (request.opcode.name(), request.wr_id))
+                    .map(|request| (request.work.opcode.name(), request.work.wr_id))
                     .or(pending.map(|request| (request.work.opcode.name(), request.work.wr_id)));
                 let (what, wr_id) = send.or_else(|| Some(("RECV", receive_with(objects.receives_of(qp)?, key?)?)))?;
                 Some(format!("{what} wr_id {wr_id:#x} on qp {}", qp.qpn))

@@ -4,16 +4,18 @@ use std::time::{Duration, Instant};
 
 use super::Turn;
 use super::execute::{Awaited, Step};
+use crate::address::Qpn;
 use crate::engine::{Route, Sender, Stall};
 use crate::ids::QpId;
 use crate::shm::Posted;
+use crate::tap::{Content, Frame};
 use crate::verbs::Work;
 
 /// How long a reordered datagram waits for another to overtake it.
 const HOLD: Duration = Duration::from_millis(10);
 
 /// A datagram that a fault holds back.
-pub struct Late {
+pub struct Overtaken {
     work: Work,
     payload: Vec<u8>,
     due: Instant,
@@ -26,12 +28,16 @@ impl Turn<'_> {
             Ok(std::mem::take(&mut stalled.remaining))
         } else {
             self.count_sent(qp_id, length, 1);
-            if self.rules.loses(device) {
+            let is_lost = self.rules.loses(device);
+            if !is_lost {
+                self.capture_datagram(qp_id, sender, work);
+            }
+            if is_lost {
                 Err("a fault was injected".into())
-            } else if self.progress(qp_id).late.is_none() && self.rules.reorders(device) {
-                let late = Late { work: *work, payload: self.queues.engine.capture(), due: self.now + HOLD };
-                self.progress(qp_id).late = Some(late);
-                return self.complete(qp_id, sender, request, Ok(1));
+            } else if self.progress(qp_id).overtaken.is_none() && self.rules.reorders(device) {
+                let late = Overtaken { work: *work, payload: self.queues.engine.capture(), due: self.now + HOLD };
+                self.progress(qp_id).overtaken = Some(late);
+                return self.complete(qp_id, sender, request, Ok((length, 1)));
             } else {
                 self.objects.recipients(self.network, self.objects.qp(qp_id), work.destination)
             }
@@ -42,9 +48,18 @@ impl Turn<'_> {
             self.stall(qp_id, request, Awaited::Sender).0.remaining = remaining;
             return self.wait_for_sender(qp_id, request, Some(route));
         }
-        self.complete(qp_id, sender, request, Ok(1));
-        self.release_late(qp_id, sender);
+        self.complete(qp_id, sender, request, Ok((length, 1)));
+        self.release_overtaken(qp_id, sender);
         Step::Finished
+    }
+
+    fn capture_datagram(&self, qp_id: QpId, sender: &Sender, work: &Work) {
+        let qp = self.objects.qp(qp_id);
+        let is_sent = self.queues.tap.is_on() && self.network.check_up(qp.port()).is_ok();
+        let Some(Ok(av)) = is_sent.then(|| self.objects.address_of(qp, work.destination)) else { return };
+        let (psn, qkey, data) = (sender.queue.psn().0, work.qkey(qp.attrs.qkey), self.queues.engine.capture());
+        let envelope = qp.envelope(self.network, &av, Qpn(work.destination.number));
+        self.queues.tap.record(|| Frame { envelope, content: Content::Datagram { work: *work, psn, qkey, data } });
     }
 
     /// Delivers the engine's payload, and gives the recipients that another sender was busy with.
@@ -92,21 +107,21 @@ impl Turn<'_> {
         busy
     }
 
-    fn release_late(&mut self, qp_id: QpId, sender: &Sender) {
-        let Some(late) = self.progress(qp_id).late.take() else { return };
+    fn release_overtaken(&mut self, qp_id: QpId, sender: &Sender) {
+        let Some(late) = self.progress(qp_id).overtaken.take() else { return };
         self.queues.engine.restore(&late.payload);
         let recipients = self.objects.recipients(self.network, self.objects.qp(qp_id), late.work.destination);
         if !self.deliver_datagram(qp_id, sender, &late.work, recipients).is_empty() {
-            self.progress(qp_id).late = Some(Late { due: self.now + HOLD, ..late });
+            self.progress(qp_id).overtaken = Some(Overtaken { due: self.now + HOLD, ..late });
         }
     }
 
-    pub(super) fn release_late_if_due(&mut self, qp_id: QpId, sender: &Sender) {
+    pub(super) fn release_overtaken_if_due(&mut self, qp_id: QpId, sender: &Sender) {
         let now = self.now;
-        if self.progress(qp_id).late.as_ref().is_some_and(|late| late.due <= now) {
-            self.release_late(qp_id, sender);
+        if self.progress(qp_id).overtaken.as_ref().is_some_and(|late| late.due <= now) {
+            self.release_overtaken(qp_id, sender);
         }
-        if let Some(due) = self.progress(qp_id).late.as_ref().map(|late| late.due) {
+        if let Some(due) = self.progress(qp_id).overtaken.as_ref().map(|late| late.due) {
             self.queues.wake_at(qp_id, due);
         }
     }

@@ -7,42 +7,45 @@ use super::execute::Step;
 use crate::emulator::grace::backoff;
 use crate::engine::{Inbox, Sender};
 use crate::ids::{ContextId, QpId, QueueId};
+use crate::packets::Scheduler;
 use crate::shm::{Holder, Next, Posted};
-use crate::verbs::{Completion, QpState, Verb, WcOpcode, WcStatus};
+use crate::verbs::{Completion, QpState, Transport, Verb, WcOpcode, WcStatus};
 
 /// What one QP may do before the others get their turn.
 const TURN_REQUESTS: u32 = 64;
 const TURN_BYTES: u64 = 1 << 20;
 
 impl Turn<'_> {
-    /// Gives the bytes that it copied.
-    pub(super) fn take_turn(&mut self, qp_id: QpId) -> u64 {
+    pub(super) fn take_turn(&mut self, qp_id: QpId) {
         let Some(qp) = self.objects.find_qp(qp_id) else {
-            self.queues.forget(qp_id);
-            return 0;
+            return self.forget(qp_id);
         };
         let Some(sender) = qp.sender().cloned() else {
-            self.objects.finish_draining(qp_id);
-            return 0;
+            return self.objects.finish_draining(qp_id);
         };
         if qp.settling != 0 {
-            return 0;
+            return;
         }
         let (queue, now) = (&sender.queue, self.now);
+        self.queues.pausing.remove(&qp_id);
         if qp.state == QpState::Error {
             self.flush_receives(qp_id);
         }
-        if !queue.try_hold(Holder::Kernel) {
+        // A session keeps the queue from one turn to the next.
+        if !self.queues.midway.remove(&qp_id) && !queue.try_hold(Holder::Kernel) {
             self.queues.contended.insert(qp_id);
             let age = now - *self.progress(qp_id).held_since.get_or_insert(now);
             self.queues.wake_at(qp_id, now + backoff(age, Duration::from_millis(100)));
-            return 0;
+            return;
         }
         self.queues.contended.remove(&qp_id);
         self.progress(qp_id).held_since = None;
-        let mut bytes = 0;
-        let next = self.drain(qp_id, &sender, &mut bytes);
-        queue.let_go();
+        let next = self.drain(qp_id, &sender);
+        if self.progress(qp_id).connection.is_some() {
+            self.queues.midway.insert(qp_id);
+        } else {
+            queue.let_go();
+        }
         let next = next.or_else(|| {
             queue.set_scheduled(false);
             let ((first, end), state) = (queue.pending(), self.objects.qp(qp_id).state);
@@ -52,45 +55,60 @@ impl Turn<'_> {
             queue.set_scheduled(true);
             self.queues.wake_at(qp_id, due);
         }
-        self.release_late_if_due(qp_id, &sender);
-        bytes
+        self.release_overtaken_if_due(qp_id, &sender);
     }
 
     /// Executes or flushes pending requests, and says when to go on.
-    fn drain(&mut self, qp_id: QpId, sender: &Sender, bytes: &mut u64) -> Option<Instant> {
-        let (mut position, end) = sender.queue.pending();
+    fn drain(&mut self, qp_id: QpId, sender: &Sender) -> Option<Instant> {
+        let ((mut position, end), spent) = (sender.queue.pending(), self.queues.spent);
         if self.queues.board.watches(Verb::PostSend) {
             self.note_posts(qp_id, sender, position, end);
         }
         // The owner may have got a stalled request through by itself.
         self.progress(qp_id).stalled.take_if(|stalled| stalled.position != position || position == end);
         let mut requests = 0;
-        while position != end {
+        // A session may run past `end`.
+        while (end.wrapping_sub(position) as i32) > 0 {
             let _call = self.during_request(qp_id, position);
-            let has_begun = self.progress(qp_id).stalled.is_some();
+            let has_session = self.progress(qp_id).connection.is_some();
+            let has_begun = has_session || self.progress(qp_id).stalled.is_some();
             let (request, qp) = (sender.queue.read(position), self.objects.qp(qp_id));
             match qp.state {
                 QpState::Error | QpState::Sqe if qp.settling != 0 => return None,
-                QpState::Error | QpState::Sqe => self.flush_request(qp_id, sender, &request),
+                QpState::Error | QpState::Sqe => {
+                    self.end_session(qp_id);
+                    self.flush_request(qp_id, sender, &request);
+                }
                 // A request that has begun is finished before the queue counts as drained.
                 QpState::Sqd if !has_begun => break,
-                QpState::Rts | QpState::Sqd if requests >= TURN_REQUESTS || *bytes >= TURN_BYTES => {
+                QpState::Rts | QpState::Sqd if requests >= TURN_REQUESTS || self.queues.spent - spent >= TURN_BYTES => {
                     return Some(self.now);
                 }
                 QpState::Rts | QpState::Sqd => {
-                    if let Some(due) = self.delay_of(qp_id, position) {
+                    if let Some(due) = self.delay_of(qp_id, position).or_else(|| self.pause_of(qp_id, position)) {
                         return Some(due);
                     }
                     requests += 1;
-                    if let Step::Retry(due) = self.execute(qp_id, sender, &request) {
+                    let step = if has_session {
+                        self.run_session(qp_id, sender)
+                    } else {
+                        self.execute(qp_id, sender, &request)
+                    };
+                    if let Step::Retry(due) = step {
                         return Some(due);
                     }
-                    *bytes += request.length();
                 }
                 QpState::Reset | QpState::Init | QpState::Rtr => break,
             }
             self.progress(qp_id).stalled = None;
-            position = position.wrapping_add(1);
+            position = match sender.queue.pending().0 {
+                // A program that scribbles on its queue must not keep this loop going.
+                next if (next.wrapping_sub(position) as i32) > 0 => next,
+                _ => position.wrapping_add(1),
+            };
+        }
+        if self.objects.qp(qp_id).attrs.sq_draining {
+            self.publish_late(true);
         }
         self.objects.finish_draining(qp_id);
         None
@@ -103,7 +121,8 @@ impl Turn<'_> {
         while position != end {
             let _call = self.during_request(qp_id, position);
             let request = sender.queue.read(position);
-            self.queues.journal.post(self.objects.subject(qp_id), &request);
+            let peer = || self.objects.peer_name(self.network, qp_id, &request.work);
+            self.queues.journal.post(self.objects.subject(qp_id), &request, peer);
             self.strict.audit_post(self.objects, self.network, qp_id, sender, &request);
             if let Some(delay) = self.rules.delay(self.objects.qp(qp_id).device) {
                 self.progress(qp_id).delayed.push_back((position, now + delay));
@@ -119,6 +138,19 @@ impl Turn<'_> {
             delayed.pop_front();
         }
         delayed.front().filter(|(first, due)| *first == position && *due > now).map(|(_, due)| *due)
+    }
+
+    /// When the scheduler lets a datagram go, if that is still to come. A session makes its own pauses.
+    fn pause_of(&mut self, qp_id: QpId, position: u32) -> Option<Instant> {
+        if self.queues.chaos.is_none() || self.queues.is_hurried || self.objects.qp(qp_id).transport != Transport::Ud {
+            return None;
+        }
+        let due = match self.progress(qp_id).paused {
+            Some((paused, due)) if paused == position => due,
+            _ => self.now + self.choose(Scheduler::delay),
+        };
+        self.progress(qp_id).paused = Some((position, due));
+        (due > self.now).then(|| self.queues.pausing.insert(qp_id)).and(Some(due))
     }
 
     fn flush_cause(&self, qp_id: QpId) -> String {

@@ -3,6 +3,9 @@
 mod datagram;
 mod drain;
 mod execute;
+mod late;
+mod packets;
+mod verdict;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
@@ -16,13 +19,17 @@ use super::strict::Strict;
 use crate::engine::Engine;
 use crate::ids::{ContextId, QpId, QueueId, SrqId};
 use crate::network::Network;
+use crate::packets::Scheduler;
 use crate::shm::{Board, SendQueue};
 use crate::site::CallSite;
 use crate::survey::Stall;
+use crate::tap::Tap;
 use crate::verbs::Work;
 
 /// What all QPs together may copy before the supervisor looks at its sockets again.
 const ROUND_BYTES: u64 = 8 << 20;
+/// The rounds that a hurry may take. What is left then would have taken a card some time too.
+const HURRIED_ROUNDS: u32 = 4;
 
 /// What the supervisor knows of a QP's send queue.
 #[derive(Default)]
@@ -35,7 +42,13 @@ struct Progress {
     seen: u32,
     /// The delayed requests, and when each is due.
     delayed: VecDeque<(u32, Instant)>,
-    late: Option<datagram::Late>,
+    overtaken: Option<datagram::Overtaken>,
+    connection: Option<Box<packets::Connection>>,
+    /// Under `--chaos`: the choices of its session, and the others.
+    scheduler: Option<Scheduler>,
+    other_choices: Scheduler,
+    /// The datagram that the scheduler has last put off.
+    paused: Option<(u32, Instant)>,
 }
 
 /// The state of the queues that the supervisor works on.
@@ -50,23 +63,51 @@ pub struct Queues {
     contended: BTreeSet<QpId>,
     /// The QPs whose sends wait for a receive in each SRQ.
     srq_waiters: FxHashMap<SrqId, BTreeSet<QpId>>,
+    /// The QPs that have a session, and those with a datagram that is put off.
+    midway: BTreeSet<QpId>,
+    pausing: BTreeSet<QpId>,
+    /// The seed of `--chaos`.
+    chaos: Option<u64>,
+    /// Whether the scheduler's delays are suspended.
+    is_hurried: bool,
+    late: late::Late,
+    /// The QP whose turn it is.
+    serving: Option<QpId>,
+    /// The bytes that have been copied, as a measure of the work done.
+    spent: u64,
+    pub tap: Tap,
 }
 
 impl Queues {
-    pub fn new(board: Board, journal: Journal) -> Self {
+    pub fn new(board: Board, journal: Journal, tap: Tap, chaos: Option<u64>) -> Self {
+        let mut engine = Engine::new(ContextId::KERNEL, board.clone());
+        engine.unpublished = chaos.map(|_| Vec::new());
         Self {
-            engine: Engine::new(ContextId::KERNEL, board.clone()),
+            engine,
             board,
             journal,
             progress: FxHashMap::default(),
             timers: BTreeSet::new(),
             contended: BTreeSet::new(),
             srq_waiters: FxHashMap::default(),
+            midway: BTreeSet::new(),
+            pausing: BTreeSet::new(),
+            chaos,
+            is_hurried: false,
+            late: late::Late::default(),
+            serving: None,
+            spent: 0,
+            tap,
         }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.timers.first().map(|(due, _)| *due)
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.late.next_due()).min()
+    }
+
+    /// Ends a [`Turn::hurry`].
+    pub fn relax(&mut self) {
+        self.is_hurried = false;
     }
 
     /// Why the first request of a send queue waits, if it does.
@@ -115,12 +156,6 @@ impl Queues {
             self.timers.remove(&(due, qp_id));
         }
     }
-
-    fn forget(&mut self, qp_id: QpId) {
-        self.cancel_timer(qp_id);
-        self.contended.remove(&qp_id);
-        self.progress.remove(&qp_id);
-    }
 }
 
 /// The queues with all that their requests touch, at one moment.
@@ -136,6 +171,58 @@ pub struct Turn<'a> {
 impl Turn<'_> {
     fn progress(&mut self, qp_id: QpId) -> &mut Progress {
         self.queues.progress.entry(qp_id).or_default()
+    }
+
+    /// Has the scheduler of the QP whose turn it is make a choice.
+    fn choose<T>(&mut self, choice: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let progress = self.queues.serving.and_then(|qp_id| self.queues.progress.get_mut(&qp_id));
+        match progress.filter(|_| !self.queues.is_hurried) {
+            Some(progress) => choice(&mut progress.other_choices),
+            None => choice(&mut Scheduler::default()),
+        }
+    }
+
+    fn serve(&mut self, qp_id: QpId) {
+        if let Some((seed, qp)) = self.queues.chaos.zip(self.objects.find_qp(qp_id)) {
+            let stream = u64::from(self.network.device_index(qp.device)) << 32 | u64::from(qp.qpn.0) << 1;
+            let progress = self.progress(qp_id);
+            if progress.scheduler.is_none() {
+                progress.scheduler = Some(Scheduler::seeded(seed, stream));
+                progress.other_choices = Scheduler::seeded(seed, stream | 1);
+            }
+        }
+        self.queues.serving = Some(qp_id);
+        self.take_turn(qp_id);
+        self.queues.serving = None;
+    }
+
+    /// Drops all that is known of a QP's queue, which has been reset or destroyed.
+    fn forget(&mut self, qp_id: QpId) {
+        self.end_session(qp_id);
+        if self.queues.midway.remove(&qp_id) {
+            self.objects.find_qp(qp_id).and_then(|qp| qp.sender()).inspect(|sender| sender.queue.let_go());
+        }
+        self.queues.cancel_timer(qp_id);
+        self.queues.contended.remove(&qp_id);
+        self.queues.pausing.remove(&qp_id);
+        self.queues.progress.remove(&qp_id);
+    }
+
+    /// Does all that the scheduler has put off, and puts nothing off until [`Queues::relax`]. It comes before the calls
+    /// that take a card's driver far longer than any packet, so that those don't overtake the packets here either.
+    pub fn hurry(&mut self) {
+        if self.queues.chaos.is_none() {
+            return;
+        }
+        self.queues.is_hurried = true;
+        for qp_id in Vec::from_iter(self.queues.midway.iter().chain(&self.queues.pausing).copied()) {
+            let now = self.now;
+            self.progress(qp_id).connection.iter_mut().for_each(|connection| connection.session.hurry(now));
+            self.queues.wake_at(qp_id, now);
+        }
+        for _ in 0..HURRIED_ROUNDS {
+            self.run();
+        }
     }
 
     /// Makes a request's post the call that findings name.
@@ -168,16 +255,17 @@ impl Turn<'_> {
     pub fn run(&mut self) {
         // What the queues do is no doing of the call that happens to be served.
         let _no_call = self.queues.journal.sites().during(0, "", CallSite::default());
-        let mut bytes = 0;
+        let spent = self.queues.spent;
+        self.publish_late(self.queues.is_hurried);
         for _ in 0..2 {
             self.hear_objects();
             let due = self.queues.timers.iter().take_while(|(due, _)| *due <= self.now);
             for (_, qp_id) in due.copied().collect::<Vec<_>>() {
-                if bytes >= ROUND_BYTES {
+                if self.queues.spent - spent >= ROUND_BYTES {
                     break;
                 }
                 self.queues.cancel_timer(qp_id);
-                bytes += self.take_turn(qp_id);
+                self.serve(qp_id);
             }
         }
         self.hear_objects();
@@ -186,10 +274,16 @@ impl Turn<'_> {
     fn hear_objects(&mut self) {
         while let Some(change) = self.objects.take_change() {
             match change {
-                Change::State(qp_id) => self.queues.wake_at(qp_id, self.now),
+                Change::State(qp_id) => {
+                    if self.objects.find_qp(qp_id).is_some_and(|qp| !qp.state.receives()) {
+                        self.leave_responder(qp_id);
+                    }
+                    self.queues.wake_at(qp_id, self.now);
+                }
                 Change::Peer(qp_id) => self.queues.wake_if_stalled(qp_id, self.now),
                 Change::Reset(qp_id) | Change::Destroyed(qp_id) => {
-                    self.queues.forget(qp_id);
+                    self.leave_responder(qp_id);
+                    self.forget(qp_id);
                     self.strict.forget(qp_id);
                 }
                 Change::SrqDestroyed(srq) => self.queues.wake_srq_waiters(srq, self.now),
@@ -199,6 +293,7 @@ impl Turn<'_> {
 
     /// Raises the events that the engine has set off.
     fn hear_engine(&mut self) {
+        self.delay_completions();
         while let Some(news) = self.queues.engine.news.pop() {
             self.objects.hear(news);
         }
