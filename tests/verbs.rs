@@ -1,5 +1,6 @@
 //! The verbs behave as a ConnectX's do. The cases are in `clients/verbs_*.c`, and each program runs on both link
-//! types. A case whose name ends in `_on_infiniband` or `_on_roce` runs on that link alone.
+//! types. A case whose name ends in `_on_infiniband` or `_on_roce` runs on that link alone. One that ends in
+//! `_without_chaos` relies on more than a card promises.
 
 mod support;
 
@@ -36,16 +37,19 @@ fn with_cases(fabric: Fabric, program: &str) -> Fabric {
     fabric.client_with(program, "cc", &["rig.c", "-Wl,--as-needed", "-libverbs", "-lrdmacm", "-pthread"])
 }
 
-/// With a trace the supervisor executes every request; without one the posting thread does what it can.
+/// With a trace the supervisor executes every request; without one the posting thread does what it can. Under
+/// `--chaos` requests are packets.
 fn passes(program: &str) {
     for (link, other, flags) in [
         ("infiniband", "roce", &[][..]),
         ("roce", "infiniband", &[]),
         ("infiniband", "roce", &["--trace", "/dev/null"]),
+        ("roce", "infiniband", &["--chaos"]),
     ] {
+        let lenient = if flags == ["--chaos"] { "'-*_without_chaos'" } else { "" };
         with_cases(Fabric::from_toml(&topology(link)), program)
             .flags(flags)
-            .script(&format!("# {link} {flags:?}\nRIG_DEVICE_B=fake1 {program} '-*_on_{other}'"))
+            .script(&format!("# {link} {flags:?}\nRIG_DEVICE_B=fake1 {program} '-*_on_{other}' {lenient}"))
             .assert_success();
     }
 }

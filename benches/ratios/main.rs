@@ -2,6 +2,7 @@
 //!
 //! `cargo bench [-- WORD...]` runs the measures whose names contain a word, and prints a Markdown table.
 
+mod costs;
 mod footprint;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -17,5 +18,6 @@ fn main() {
     let table = Table::start(words, rounds);
     transfers::measure(&table);
     footprint::measure(&table);
+    costs::measure(&table);
     view::measure(&table);
 }

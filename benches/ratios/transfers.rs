@@ -1,6 +1,8 @@
 //! Latency and bandwidth. A server runs on core 0 and its client on core 1, and so do the references' two sides.
 
-use crate::support::{Fabric, Listening, require};
+use std::time::Instant;
+
+use crate::support::{Fabric, Listening, quote, require};
 use crate::table::{Table, Target, number};
 
 const PERFTEST_PORT: u16 = 18515;
@@ -55,6 +57,26 @@ fn bare(fabric: &Fabric, measure: &str) -> f64 {
     number(&fabric.outside(&format!("bare_copy {measure}")).assert_success().stdout, measure, 1)
 }
 
+/// The supervisor's peak memory in MB, once it has moved messages of this size.
+fn peak_memory(fabric: &Fabric, size: u64) -> f64 {
+    let command = format!("ib_write_bw -F -s {size} -n 5");
+    let pid = "$(fakeverbs status --json | sed -n 's/.*\"supervisor_pid\": *\\([0-9]*\\).*/\\1/p')";
+    let client = format!("bash -ec {}", quote(&format!("{command} node1; grep VmHWM /proc/{pid}/status")));
+    number(&fabric.pair(&command, Listening::Tcp(PERFTEST_PORT), &client).assert_success().stdout, "VmHWM:", 1) / 1024.0
+}
+
+fn packets(table: &Table, fast: &Fabric) {
+    let chaos = Fabric::new("ib-pair").flags(&["--chaos"]);
+    for tool in ["ib_write_bw", "ib_read_bw", "ib_send_bw"] {
+        table.compare(&format!("`{tool}`, 1 MiB: with `--chaos` / without"), "MiB/s", Target::AtLeast(0.1), || {
+            [perftest(&chaos, tool, MIB, 1000, 3), bandwidth(fast, tool)]
+        });
+    }
+    table.compare("The supervisor's memory with `--chaos`: messages of 256 / 1 MiB", "MB", Target::AtMost(1.2), || {
+        [256 * MIB, MIB].map(|size| peak_memory(&chaos, size))
+    });
+}
+
 pub fn measure(table: &Table) {
     require("ib_send_lat", "perftest");
     require("ucx_perftest", "ucx-utils");
@@ -70,6 +92,14 @@ pub fn measure(table: &Table) {
             [bandwidth(&fabric, tool), bare(&fabric, "bandwidth")]
         });
     }
+    packets(table, &fabric);
+    table.compare("`ib_send_bw`, start to end: `-q 4096` / `-q 512`", "s", Target::AtMost(10.0), || {
+        [4096, 512].map(|qps| {
+            let start = Instant::now();
+            perftest(&fabric, &format!("ib_send_bw -q {qps} -t 8 -r 8"), 64, 8, 3);
+            start.elapsed().as_secs_f64()
+        })
+    });
     table.compare("UCX `tag_lat`: loopback TCP / the emulated device", "µs", Target::AtLeast(5.0), || {
         [ucx_alone(&fabric, "tcp", 30_000), ucx_on_device(&fabric)]
     });

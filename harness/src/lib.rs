@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod hang;
 mod memlock;
 pub mod nodes;
+pub mod probe;
 pub mod supervisor;
 pub mod sweep;
 pub mod symbols;

@@ -2,7 +2,14 @@
 
 use std::fs;
 
+use fabric::topology::Node;
+
 const CAP_IPC_LOCK: u32 = 14;
+
+/// On a node the limit is its topology's, since no unprivileged process can raise the real one.
+pub fn of_this_process(node: Option<&Node>) -> Option<u64> {
+    node.filter(|node| !node.follows_ulimit).map_or_else(|| of_process("self"), |node| node.memlock)
+}
 
 /// The bytes for the process with this name in `/proc`. `None` is unlimited.
 pub fn of_process(name: &str) -> Option<u64> {

@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> super::Result<ExitCode> {
     if args.probe {
-        writeln!(io::stdout(), "{}", doctor::probe())?;
+        writeln!(io::stdout(), "{}", harness::probe::probe())?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut prober = Command::new(std::env::current_exe()?);

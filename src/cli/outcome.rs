@@ -23,8 +23,7 @@ pub fn of_command(status: ExitStatus) -> ExitCode {
 /// Prints the report. Misuse, or a supervisor that failed, fails a command that succeeded. `down` has no status, since
 /// it can't know the job's.
 pub fn of_fabric(status: Option<ExitStatus>, report: &Report) -> ExitCode {
-    // No command is left to forward these to, and a stalled stderr must not make this process immortal.
-    let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT]).thread_unblock();
+    unblock_signals();
     let lines = [("warning", &report.warnings), ("misuse", &report.misuse)];
     for (kind, line) in lines.iter().flat_map(|(kind, lines)| lines.iter().map(move |line| (kind, line))) {
         say(format_args!("{kind}: {line}"));
@@ -39,13 +38,19 @@ pub fn of_fabric(status: Option<ExitStatus>, report: &Report) -> ExitCode {
     verdict.filter(|_| status.success()).unwrap_or_else(|| of_command(status))
 }
 
-/// Prints the report and who was waiting, and gives the status that timeout(1) would.
+/// Prints who was waiting and the report, and gives the status that timeout(1) would.
 pub fn of_hang(limit: Duration, hang: &Hang, report: &Report) -> ExitCode {
     const TIMED_OUT: i32 = 124;
-    let code = of_fabric(Some(ExitStatus::from_raw(TIMED_OUT << 8)), report);
+    unblock_signals();
     hang.lines.iter().for_each(|line| say(format_args!("hang: {line}")));
+    let code = of_fabric(Some(ExitStatus::from_raw(TIMED_OUT << 8)), report);
     say(format_args!("the command was killed after {limit:?}"));
     code
+}
+
+/// No command is left to forward these to, and a stalled stderr must not make this process immortal.
+fn unblock_signals() {
+    let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT]).thread_unblock();
 }
 
 /// What a command that succeeded exits with instead.

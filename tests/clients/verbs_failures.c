@@ -317,9 +317,13 @@ CASE(the_retry_time_out_follows_timeout_and_retry_cnt) {
     post(&a, IBV_WR_SEND, 0, 8);
     COMPLETES(a.send_cq, IBV_WC_RETRY_EXC_ERR);
     CHECK(now_ms() - start >= 4 * 0.004096 * (1 << 12));
+}
 
-    move_to(&a, IBV_QPS_RESET);
-    a.attr.timeout = 0, a.attr.retry_cnt = 0; /* for ever */
+/* A card would never send the lost packet again. */
+CASE(a_timeout_of_0_waits_for_the_peer_without_chaos) {
+    struct side a, b;
+    impatient_pair(&a, &b, "fake0", "fake1");
+    a.attr.timeout = 0, a.attr.retry_cnt = 0;
     move_to(&a, IBV_QPS_RTS);
     post(&a, IBV_WR_RDMA_WRITE, 0, 8);
     NO_COMPLETION(a.send_cq, 30);

@@ -277,7 +277,7 @@ CASE(attaching_is_checked_and_limited) {
 }
 
 /* The supervisor drops these datagrams, and a later verb must not overtake it. */
-CASE(sends_that_need_no_answer_have_completed_by_the_next_control_verb) {
+CASE(sends_that_need_no_answer_have_completed_by_the_next_control_verb_without_chaos) {
     struct side a, b;
     pair(&a, &b, IBV_QPT_UD);
     for (int round = 0; round < 500; round++) {

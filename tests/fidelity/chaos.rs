@@ -87,10 +87,3 @@ fn a_link_that_loses_every_packet_times_out_with_that_cause() {
     let outcome = fabric.pair("ibv_rc_pingpong", Listening::Tcp(18515), "ibv_rc_pingpong node1");
     outcome.assert_failure().assert_printed("(timeout 14, retry_cnt 7): the fault packet-loss was injected");
 }
-
-#[test]
-fn the_verbs_cases_pass() {
-    for name in ["verbs_transfers", "verbs_failures", "verbs_queues", "verbs_unreliable", "verbs_memory"] {
-        with_client(name).flags(&["--chaos"]).script(name).assert_success();
-    }
-}

@@ -53,7 +53,11 @@ fn strict_names_each_mistake_and_where_the_memory_went() {
     {
         assert!(line.contains(transfer) && line.contains(flaw), "{role}: {line}");
         let place = line.split_once("; given up in ").map(|(_, place)| place);
-        assert!(role.starts_with("overrun") || place.is_some_and(|place| place.contains("memory_misuse.c:")), "{line}");
+        assert!(
+            role.starts_with("overrun")
+                || place.is_some_and(|place| place.contains("memory_misuse.c:") && !place.starts_with("in ")),
+            "{line}"
+        );
     }
 }
 

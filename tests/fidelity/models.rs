@@ -10,7 +10,8 @@ fn host(keys: &str) -> Fabric {
 #[test]
 fn the_cards_that_mlx5_drives_have_its_habits_and_generic_has_not() {
     for model in ["connectx-5", "connectx-6", "connectx-6-dx", "connectx-7"] {
-        host(&format!("device.model = '{model}'")).script("models 'mlx5_*'").assert_success();
+        let keys = format!("device.model = '{model}'\ndevice.port.addresses = ['198.51.100.1/24']");
+        host(&keys).script("models 'mlx5_*'").assert_success();
     }
     host("device.model = 'connectx-6'").flags(&["--chaos"]).script("models 'mlx5_*' '-*undefined*'").assert_success();
     host("device.model = 'generic'").script("models 'generic_*'").assert_success();

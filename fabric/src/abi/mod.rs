@@ -11,3 +11,6 @@ pub mod nldev;
 pub mod rtnetlink;
 pub mod ucma;
 pub mod uverbs;
+
+#[cfg(test)]
+mod tests;

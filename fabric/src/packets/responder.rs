@@ -142,6 +142,9 @@ impl Responder {
             host.note(Incident::Duplicate);
         }
         if request.fetches() {
+            if *psn < self.expected {
+                self.do_owed_atomics(host)?;
+            }
             // Asking again means that all from there on will be asked again.
             self.owed.retain(|(owed, _)| owed < psn);
             host.permit(request)?;
@@ -278,6 +281,19 @@ impl Responder {
             self.owed.push_front((psn + count, Owed::Data { request, offset, opens: false, due }));
         }
         Ok((count, Body::ReadResponse { request, offset, opens, data }))
+    }
+
+    /// Atomics keep their order, although their answers may be dropped and asked for again in another.
+    fn do_owed_atomics(&mut self, host: &mut impl Host) -> Result<(), Trouble> {
+        for index in 0..self.owed.len() {
+            if let (psn, Owed::Data { request, .. }) = self.owed[index]
+                && !request.is_read()
+                && let Err(Trouble::Busy) = self.modify(psn, &request, host)
+            {
+                return Err(Trouble::Busy);
+            }
+        }
+        Ok(())
     }
 
     /// An atomic is done once, however often it is asked for.

@@ -91,11 +91,14 @@ fn two_producers_get_a_cell_each_and_a_polled_completion_is_whole() {
                 push(ring, slot);
             })
         });
-        let is_whole = ring.at(0).is_none_or(|entry| {
-            let outcome = world.receives.outcome(claim(entry.slot()));
-            matches!(outcome, Some(Outcome::Completed { completion, .. }) if completion.qpn == Qpn(7))
+        let poller = thread::spawn(move || {
+            ring.at(0).is_none_or(|entry| {
+                let outcome = world.receives.outcome(claim(entry.slot()));
+                matches!(outcome, Some(Outcome::Completed { completion, .. }) if completion.qpn == Qpn(7))
+            })
         });
         producers.into_iter().for_each(|producer| producer.join().unwrap());
+        let is_whole = poller.join().unwrap();
         let slots = [0, 1].map(|position| ring.at(position).map(Entry::slot));
         is_whole && slots.contains(&Some(0)) && slots.contains(&Some(1))
     };
@@ -190,10 +193,9 @@ fn a_key_that_is_registered_anew_is_never_read_half_changed() {
         let regions = [0x1000, 0x2000].map(|address| world.region(address));
         world.make_room_for_keys();
         world.keys().grant(&regions[0]);
-        let supervisor = thread::spawn(move || world.keys().grant(&regions[1]));
-        let found = world.keys().find(regions[0].key);
-        supervisor.join().unwrap();
-        found.ok().is_none_or(|entry| regions.contains(&entry))
+        let reader = thread::spawn(move || world.keys().find(regions[0].key).ok());
+        world.keys().grant(&regions[1]);
+        reader.join().unwrap().is_none_or(|entry| regions.contains(&entry))
     };
     check(model, &[("keys.rs", Fence), ("keys.rs", Load)]);
 }

@@ -11,17 +11,17 @@ use nix::sys::socket::SockaddrStorage;
 
 use super::devinfo;
 use super::host::Host;
-use crate::doctor;
+use crate::probe;
 
 /// Adds to a host that was read from `/sys`.
 pub fn complete(host: &mut Host, prober: Command) {
     host.name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
-    host.memlock = doctor::memlock().ok().flatten();
+    host.memlock = crate::memlock::of_this_process(probe::current_node().ok().flatten().as_ref());
     add_addresses(host);
     for device in &mut host.devices {
         device.cdev = Some(device.uverbs.map_or(Cdev::Missing, |uverbs| cdev(uverbs.number)));
     }
-    match doctor::ask(prober) {
+    match probe::ask(prober) {
         Ok(listed) => add_verbs(host, &listed),
         Err(cause) => host.notes.push(format!("libibverbs can't say which devices have a provider: {cause:?}")),
     }
@@ -35,7 +35,7 @@ fn cdev(number: u32) -> Cdev {
     }
 }
 
-fn add_verbs(host: &mut Host, listed: &[doctor::Listed]) {
+fn add_verbs(host: &mut Host, listed: &[probe::Listed]) {
     // libibverbs passes over a device without a file, whether or not it has a provider.
     for device in host.devices.iter_mut().filter(|device| device.cdev != Some(Cdev::Missing)) {
         let entry = listed.iter().find(|entry| entry.name == device.name);

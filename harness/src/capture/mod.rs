@@ -19,7 +19,7 @@ use host::Host;
 
 /// Where a host's description comes from.
 pub enum Source<'a> {
-    /// This host or node. `prober` prints the answer of [`crate::doctor::probe`].
+    /// This host or node. `prober` prints the answer of [`crate::probe::probe`].
     Live { prober: Command },
     /// A copy of a host's sysfs, and the output of `ibv_devinfo -v` there if that was kept too.
     Tree { root: &'a Path, devinfo: Option<&'a str> },

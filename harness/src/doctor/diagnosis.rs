@@ -7,9 +7,9 @@ use nix::errno::Errno;
 
 use super::inventory::{self, Device, Port};
 use super::loader::Loader;
-use super::probe::Listed;
 use super::providers::{self, Installation, State};
 use super::{Fault, Kind};
+use crate::probe::Listed;
 
 /// A limit below this stops even the queues of an MPI rank. It is systemd's default, and enough for small programs.
 const ENOUGH_MEMLOCK: u64 = 8 << 20;

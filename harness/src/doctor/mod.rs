@@ -4,24 +4,21 @@ mod diagnosis;
 mod elf;
 mod inventory;
 mod loader;
-mod probe;
 mod program;
 mod providers;
 mod text;
 
+use crate::probe;
 use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, io};
 
-use fabric::control::{self, Connection, FileKind, Reply, Request};
-use fabric::topology::Node;
-use fabric::{VerbError, expect_reply};
+use fabric::VerbError;
 use serde::Serialize;
 
 use diagnosis::Examiner;
 use loader::Loader;
-pub use probe::{Listed, ask, probe};
 use providers::Installation;
 
 /// What was found. `Display` gives it for people; serialised, it is `doctor --json`.
@@ -87,7 +84,7 @@ pub enum Error {
     Fabric(VerbError),
 }
 
-/// Examines the host or node that this process is on, and `program` if given. `prober` prints [`probe`]'s answer.
+/// Examines the host or node that this process is on, and `program` if given. `prober` prints [`probe::probe`]'s answer.
 ///
 /// # Errors
 ///
@@ -97,8 +94,8 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
     let read =
         |path: &Path| program::examine(path, &loader).map_err(|source| Error::Program { path: path.into(), source });
     let program = program.map(read).transpose()?;
-    let node = current_node().map_err(Error::Fabric)?;
-    let memlock = memlock()?;
+    let node = crate::probe::current_node().map_err(Error::Fabric)?;
+    let memlock = crate::memlock::of_this_process(node.as_ref());
     let mut devices = inventory::devices();
 
     let installation = Installation::find(&loader);
@@ -132,29 +129,4 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
     faults.extend(devices.iter().flat_map(|device| examiner.device_faults(device)));
     faults.extend(program.iter().flat_map(program::Program::faults));
     Ok(Report { libibverbs: installation, memlock, devices, program, faults })
-}
-
-/// The bytes that this process may lock, unless there is no limit. A node's limit is its topology's, since no
-/// unprivileged process can raise the real one.
-///
-/// # Errors
-///
-/// If the process belongs to a fabric that has gone.
-pub fn memlock() -> Result<Option<u64>, Error> {
-    Ok(current_node()
-        .map_err(Error::Fabric)?
-        .filter(|node| !node.follows_ulimit)
-        .map_or_else(real_memlock, |node| node.memlock))
-}
-
-fn current_node() -> Result<Option<Node>, VerbError> {
-    let directory = env::var_os(control::FABRIC_VARIABLE).filter(|directory| !directory.is_empty());
-    let (Some(directory), Ok(name)) = (directory, env::var(control::NODE_VARIABLE)) else { return Ok(None) };
-    let reply = Connection::open(directory.as_ref(), FileKind::Admin, &name)?.call(&Request::Node)?;
-    expect_reply!(reply, Reply::Node).map(|node| Some(*node))
-}
-
-/// The limit that the kernel enforces: none with CAP_IPC_LOCK, which counts only in the first user namespace.
-fn real_memlock() -> Option<u64> {
-    crate::memlock::of_process("self")
 }

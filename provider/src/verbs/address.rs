@@ -50,7 +50,7 @@ pub fn vector_to(av: &AddressVector) -> ibv_ah_attr {
 }
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::create((*pd).context, Verb::CreateAh, |client, ah: &mut ibv_ah| {
             let reply = client.call(Call::CreateAh { pd: PdId((*pd).handle), av: vector_from(&*attr) })?;
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
 }
 
 pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `ah` is a live object of this driver.
     unsafe { call::destroy((*ah).context, ah, Kind::Ah, (*ah).handle) }
 }
 
@@ -78,11 +78,11 @@ unsafe fn change_membership(qp: *mut ibv_qp, gid: *const ibv_gid, request: impl 
 }
 
 pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `gid` for the call.
     unsafe { change_membership(qp, gid, |qp, gid| Call::AttachMcast { qp, gid, lid: Lid(lid) }) }
 }
 
 pub unsafe extern "C" fn detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `gid` for the call.
     unsafe { change_membership(qp, gid, |qp, gid| Call::DetachMcast { qp, gid, lid: Lid(lid) }) }
 }

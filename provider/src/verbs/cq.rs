@@ -50,12 +50,12 @@ pub unsafe extern "C" fn create_cq(
     vector: c_int,
 ) -> *mut ibv_cq {
     let new = NewCq { entries: cqe as u32, vector: vector as u32, ..NewCq::default() };
-    // SAFETY: see the module.
+    // SAFETY: `context` and `channel` are live objects of this driver.
     unsafe { call::create(context, Verb::CreateCq, |client, cq| make(client, cq, new, channel)) }
 }
 
 pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `cq` is a live object of this driver.
     unsafe {
         let (handle, queue) = (CqId((*cq).handle), &object::state(cq).queue);
         call::status((*cq).context, Verb::ResizeCq, Some(handle.into()), |client| {
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
 }
 
 pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `cq` is a live object of this driver.
     unsafe {
         call::destroy_with_events((*cq).context, cq, Kind::Cq, (*cq).handle, |client, events| {
             let counts = call::Acknowledgements {
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     let arming = if solicited_only == 0 { Arming::Any } else { Arming::Solicited };
-    // SAFETY: see the module.
+    // SAFETY: `cq` is a live object of this driver.
     unsafe {
         let queue = &object::state(cq).queue;
         call::quick((*cq).context, Verb::ReqNotifyCq, Some(queue.handle.into()), |_| queue.arm(arming))
@@ -138,7 +138,8 @@ unsafe fn write_defined_fields(out: *mut sys::ibv_wc, completion: &Completion) {
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, limit: c_int, out: *mut sys::ibv_wc) -> c_int {
-    // SAFETY: see the module; `out` has room for `limit` entries.
+    // SAFETY: `cq` is a live object of this driver; the caller lends `out` for the call.
+    // `out` has room for `limit` entries.
     unsafe {
         let queue = &object::state(cq).queue;
         let polled = call::quick((*cq).context, Verb::PollCq, Some(queue.handle.into()), |client| {

@@ -26,7 +26,8 @@ pub unsafe extern "C" fn create_cq_ex(
 ) -> *mut ibv_cq_ex {
     const TIMESTAMPS: u32 =
         sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
-    // SAFETY: see the module. Fields that `comp_mask` does not name may lie past the caller's structure.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
+    // Fields that `comp_mask` does not name may lie past the caller's structure.
     unsafe {
         let cq = call::create(context, Verb::CreateCq, |client, cq: &mut ibv_cq| {
             client.need(Features::EXTENDED_CQ)?;
@@ -66,7 +67,7 @@ fn install(cq: &mut ibv_cq_ex) {
     macro_rules! readers {
         ($($name:ident -> $result:ty = |$current:ident| $value:expr;)+) => {$(
             unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $result {
-                // SAFETY: see the module.
+                // SAFETY: `cq` is a live object of this driver.
                 let $current = unsafe { state(cq) }.cursor.current.get();
                 $value
             }
@@ -98,7 +99,8 @@ fn wall_clock(timestamp: u64) -> u64 {
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut sys::ibv_poll_cq_attr) -> c_int {
-    // SAFETY: see the module. `held` is this thread's while it has the turn, and `end_poll` gives that up.
+    // SAFETY: `cq` is a live object of this driver; the caller lends `attr` for the call.
+    // `held` is this thread's while it has the turn, and `end_poll` gives that up.
     unsafe {
         if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
             return libc::EINVAL;
@@ -114,7 +116,8 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut sys::ibv_poll_cq_
 }
 
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: see the module; this thread has the turn.
+    // SAFETY: `cq` is a live object of this driver.
+    // This thread has the turn.
     unsafe {
         let Cq { queue, cursor, .. } = state(cq);
         let store = |_, completion: &Completion| {
@@ -130,6 +133,7 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
-    // SAFETY: see the module; this thread has the turn, and is done with `held` before the guard drops.
+    // SAFETY: `cq` is a live object of this driver.
+    // This thread has the turn, and is done with `held` before the guard drops.
     drop(unsafe { (*state(cq).cursor.held.get()).take() });
 }

@@ -126,7 +126,7 @@ pub fn ask(client: &Context, call: Call) -> Result<Box<Device>, VerbError> {
 }
 
 pub unsafe extern "C" fn query_device(context: *mut ibv_context, attr: *mut sys::ibv_device_attr) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe { query_device_ex(context, std::ptr::null(), attr.cast(), size_of::<sys::ibv_device_attr>()) }
 }
 
@@ -136,7 +136,8 @@ pub unsafe extern "C" fn query_device_ex(
     attr: *mut sys::ibv_device_attr_ex,
     size: usize,
 ) -> c_int {
-    // SAFETY: see the module; the caller's structure has `size` bytes, which may be fewer or more than ours.
+    // SAFETY: `context` is a live object of this driver; the caller lends `input` and `attr` for the call.
+    // The caller's structure has `size` bytes, which may be fewer or more than ours.
     unsafe {
         call::status(context, Verb::QueryDevice, None, |client| {
             require!(input.as_ref().is_none_or(|input| input.comp_mask == 0), EINVAL, "input.comp_mask must be 0");
@@ -152,7 +153,7 @@ pub unsafe extern "C" fn query_device_ex(
 }
 
 pub unsafe extern "C" fn query_port(context: *mut ibv_context, number: u8, attr: *mut sys::ibv_port_attr) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::status(context, Verb::QueryPort, None, |client| {
             let device = ask(client, Call::QueryPort(number))?;

@@ -23,7 +23,7 @@ pub fn allocate<I: Id>(client: &Context, call: Call) -> Result<I, VerbError> {
 }
 
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver.
     unsafe {
         call::create(context, Verb::AllocPd, |client, pd: &mut ibv_pd| {
             allocate(client, Call::AllocPd).inspect(|handle: &PdId| *pd = ibv_pd { context, handle: handle.0 })
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     attr: *mut sys::ibv_parent_domain_init_attr,
 ) -> *mut ibv_pd {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::create(context, Verb::AllocParentDomain, |client, parent: &mut ibv_pd| {
             client.need(Features::PARENT_DOMAIN)?;
@@ -54,12 +54,12 @@ pub unsafe extern "C" fn alloc_parent_domain(
 }
 
 pub unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver.
     unsafe { call::destroy((*pd).context, pd, Kind::Pd, (*pd).handle) }
 }
 
 pub unsafe extern "C" fn alloc_td(context: *mut ibv_context, attr: *mut sys::ibv_td_init_attr) -> *mut ibv_td {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::create(context, Verb::AllocTd, |client, td: &mut ibv_td| {
             client.need(Features::PARENT_DOMAIN)?;
@@ -71,12 +71,13 @@ pub unsafe extern "C" fn alloc_td(context: *mut ibv_context, attr: *mut sys::ibv
 }
 
 pub unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `td` is a live object of this driver.
     unsafe { call::destroy((*td).context, td, Kind::Td, object::state(td).0) }
 }
 
 pub unsafe extern "C" fn open_xrcd(context: *mut ibv_context, attr: *mut sys::ibv_xrcd_init_attr) -> *mut ibv_xrcd {
-    // SAFETY: see the module; the descriptor is only asked about.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
+    // The descriptor is only asked about.
     unsafe {
         call::create(context, Verb::OpenXrcd, |client, xrcd: &mut ibv_xrcd| {
             let sys::ibv_xrcd_init_attr { comp_mask, fd, oflags } = *attr;
@@ -100,6 +101,6 @@ pub unsafe extern "C" fn open_xrcd(context: *mut ibv_context, attr: *mut sys::ib
 }
 
 pub unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `xrcd` is a live object of this driver.
     unsafe { call::destroy((*xrcd).context, xrcd, Kind::Xrcd, object::state(xrcd).0) }
 }

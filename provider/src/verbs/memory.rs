@@ -87,7 +87,7 @@ pub unsafe extern "C" fn reg_mr(
     access: c_int,
 ) -> *mut ibv_mr {
     let range = Range { address: address as u64, length: length as u64, iova };
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver; the caller lends `address` for the call.
     unsafe {
         register(pd, access as c_uint, |client, access| check_pages(client, range, access).map(|()| (range, None)))
     }
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn rereg_mr(
     access: c_int,
 ) -> c_int {
     let changes = |flag: c_uint| flags as c_uint & flag != 0;
-    // SAFETY: see the module.
+    // SAFETY: `mr` and `pd` are live objects of this driver; the caller lends `address` for the call.
     unsafe {
         let handle = Handle((*mr).handle);
         call::status((*mr).context, Verb::ReregMr, Some(handle), |client| {
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn rereg_mr(
 }
 
 pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `mr` is a live object of this driver.
     unsafe {
         let key = Key((*mr).lkey);
         call::destroy_by((*mr).context, mr, Kind::Mr, (*mr).handle, |client, handle| {
@@ -155,7 +155,7 @@ pub unsafe extern "C" fn advise_mr(
     list: *mut sys::ibv_sge,
     count: u32,
 ) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver; the caller lends `list` for the call.
     unsafe {
         call::status((*pd).context, Verb::AdviseMr, None, |client| {
             client.announce(Verb::AdviseMr, PdId((*pd).handle))?;
@@ -183,7 +183,7 @@ pub unsafe extern "C" fn advise_mr(
 }
 
 pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: sys::ibv_mw_type) -> *mut ibv_mw {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver.
     unsafe {
         call::create((*pd).context, Verb::AllocMw, |client, mw: &mut ibv_mw| {
             let made = expect_reply!(client.call(Call::AllocMw { pd: PdId((*pd).handle), kind })?, Reply::Keyed)?;
@@ -194,12 +194,12 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: sys::ibv_mw_type) -> *m
 }
 
 pub unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `mw` is a live object of this driver.
     unsafe { call::destroy((*mw).context, mw, Kind::Mw, (*mw).handle) }
 }
 
 pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv_alloc_dm_attr) -> *mut ibv_dm {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::create(context, Verb::AllocDm, |client, dm: &mut ibv_dm| {
             let sys::ibv_alloc_dm_attr { length, comp_mask, .. } = *attr;
@@ -222,7 +222,7 @@ pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: *mut sys::ibv
 }
 
 pub unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `dm` is a live object of this driver.
     unsafe { call::destroy((*dm).context, dm, Kind::Dm, *newer::handle(dm)) }
 }
 
@@ -260,12 +260,14 @@ unsafe fn copy_dm(dm: *mut ibv_dm, offset: u64, length: usize, copy: impl FnOnce
 }
 
 unsafe extern "C" fn copy_to_dm(dm: *mut ibv_dm, offset: u64, host: *const c_void, length: usize) -> c_int {
-    // SAFETY: see the module; the range was checked.
+    // SAFETY: `dm` is a live object of this driver; the caller lends `host` for the call.
+    // The range was checked.
     unsafe { copy_dm(dm, offset, length, |place| place.copy_from(host.cast(), length)) }
 }
 
 unsafe extern "C" fn copy_from_dm(host: *mut c_void, dm: *mut ibv_dm, offset: u64, length: usize) -> c_int {
-    // SAFETY: see the module; the range was checked.
+    // SAFETY: `dm` is a live object of this driver; the caller lends `host` for the call.
+    // The range was checked.
     unsafe { copy_dm(dm, offset, length, |place| place.copy_to(host.cast(), length)) }
 }
 
@@ -276,7 +278,7 @@ pub unsafe extern "C" fn reg_dm_mr(
     length: usize,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: see the module.
+    // SAFETY: `pd` and `dm` are live objects of this driver.
     unsafe {
         register(pd, access, |_, _| {
             let address = locate(dm, offset, length, libc::EINVAL)? as u64;

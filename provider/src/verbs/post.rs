@@ -157,7 +157,7 @@ unsafe fn push(batch: &mut SendBatch<'_>, qp: &ibv_qp, wr: *const ibv_send_wr) -
 
 pub unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int {
     let mut wr = first;
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `first` and `bad` for the call.
     unsafe {
         let pair = &object::state(qp).pair;
         let result = call::quick((*qp).context, Verb::PostSend, Some(pair.handle.into()), |_| {
@@ -184,7 +184,7 @@ unsafe fn conclude<T>(result: Result<(), c_int>, failed: *mut T, bad: *mut *mut 
 }
 
 pub unsafe extern "C" fn bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, bind: *mut sys::ibv_mw_bind) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` and `mw` are live objects of this driver; the caller lends `bind` for the call.
     unsafe {
         let pair = &object::state(qp).pair;
         call::status((*qp).context, Verb::PostSend, Some(pair.handle.into()), |_| {
@@ -215,7 +215,7 @@ unsafe fn push_receives(mut batch: ReceiveBatch<'_>, wr: &mut *mut ibv_recv_wr) 
 }
 
 pub unsafe extern "C" fn post_recv(qp: *mut ibv_qp, mut wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `wr` and `bad` for the call.
     unsafe {
         let pair = &object::state(qp).pair;
         let result = call::quick((*qp).context, Verb::PostRecv, Some(pair.handle.into()), |_| {
@@ -230,7 +230,7 @@ pub unsafe extern "C" fn post_srq_recv(
     mut wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `srq` is a live object of this driver; the caller lends `wr` and `bad` for the call.
     unsafe {
         let queue = &object::state(srq).queue;
         let result = call::quick((*srq).context, Verb::PostSrqRecv, Some(queue.handle.into()), |_| {

@@ -31,7 +31,7 @@ fn caps_to(caps: QpCaps) -> ibv_qp_cap {
 }
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
         let comp_mask = sys::IBV_QP_INIT_ATTR_PD;
@@ -134,7 +134,8 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
 }
 
 pub unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
-    // SAFETY: see the module; the object has room for an `ibv_qp_ex`.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
+    // The object has room for an `ibv_qp_ex`.
     unsafe {
         let qp = call::create(context, Verb::CreateQp, |client, qp: &mut ibv_qp| {
             qp.context = context;
@@ -149,7 +150,7 @@ pub unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_
 }
 
 pub unsafe extern "C" fn open_qp(context: *mut ibv_context, attr: *mut sys::ibv_qp_open_attr) -> *mut ibv_qp {
-    // SAFETY: see the module.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         call::create(context, Verb::OpenQp, |client, qp: &mut ibv_qp| {
             let sys::ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_context, qp_type } = *attr;
@@ -205,7 +206,7 @@ fn attrs_from(attr: &ibv_qp_attr, mask: AttrMask) -> QpAttrs {
 
 pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     let mask = AttrMask::from_bits_retain(mask as u32);
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         let (handle, pair) = (QpId((*qp).handle), &object::state(qp).pair);
         call::status((*qp).context, Verb::ModifyQp, Some(handle.into()), |_| {
@@ -246,7 +247,8 @@ pub unsafe extern "C" fn query_qp(
     mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: see the module. Programs from before `rate_limit` have no room for it.
+    // SAFETY: `qp` is a live object of this driver; the caller lends `attr` and `init` for the call.
+    // Programs from before `rate_limit` have no room for it.
     unsafe {
         let (handle, state) = (QpId((*qp).handle), object::state(qp));
         call::status((*qp).context, Verb::QueryQp, Some(handle.into()), |client| {
@@ -278,7 +280,7 @@ pub unsafe extern "C" fn query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: sys::
 }
 
 pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver.
     unsafe {
         call::destroy_with_events((*qp).context, qp, Kind::Qp, (*qp).handle, |client, events| {
             let counts = call::Acknowledgements {

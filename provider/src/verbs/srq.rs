@@ -20,7 +20,7 @@ pub struct Srq {
 public!(ibv_srq, "SRQ", ibv_srq, Srq);
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, attr: *mut sys::ibv_srq_init_attr) -> *mut ibv_srq {
-    // SAFETY: see the module.
+    // SAFETY: `pd` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         let (srq_context, comp_mask) = ((*attr).srq_context, sys::IBV_SRQ_INIT_ATTR_PD);
         let mut extended =
@@ -35,7 +35,8 @@ pub unsafe extern "C" fn create_srq_ex(
     context: *mut ibv_context,
     attr: *mut sys::ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
-    // SAFETY: see the module. Fields that `comp_mask` does not name may lie past the caller's structure.
+    // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
+    // Fields that `comp_mask` does not name may lie past the caller's structure.
     unsafe {
         call::create(context, Verb::CreateSrq, |client, srq: &mut ibv_srq| {
             let has = |bit: c_uint| (*attr).comp_mask & bit != 0;
@@ -72,7 +73,7 @@ pub unsafe extern "C" fn create_srq_ex(
 
 pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, mask: c_int) -> c_int {
     let has = |bit: c_uint| mask as c_uint & bit != 0;
-    // SAFETY: see the module.
+    // SAFETY: `srq` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         let handle = SrqId((*srq).handle);
         let (limit, max_wr) =
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, 
 }
 
 pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `srq` is a live object of this driver; the caller lends `attr` for the call.
     unsafe {
         let (handle, queue) = (SrqId((*srq).handle), &object::state(srq).queue);
         call::status((*srq).context, Verb::QuerySrq, Some(handle.into()), |client| {
@@ -96,7 +97,7 @@ pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -
 }
 
 pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `srq` is a live object of this driver; the caller lends `number` for the call.
     unsafe {
         let Srq { queue, xrc } = object::state(srq);
         call::status((*srq).context, Verb::QuerySrq, Some(queue.handle.into()), |_| {
@@ -108,7 +109,7 @@ pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_i
 }
 
 pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `srq` is a live object of this driver.
     unsafe {
         call::destroy_with_events((*srq).context, srq, Kind::Srq, (*srq).handle, |client, events| {
             let counts = call::Acknowledgements {

@@ -176,7 +176,8 @@ unsafe fn set_list(qp: *mut ibv_qp_ex, list: Result<&[Sge], VerbError>) {
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
-    // SAFETY: see the module. The session is this thread's once it has the turn, and ends before the QP does.
+    // SAFETY: `qp` is a live object of this driver.
+    // The session is this thread's once it has the turn, and ends before the QP does.
     unsafe {
         let state = object::state(qp.cast::<ibv_qp>());
         let turn = lock(&state.builder.turn);
@@ -203,7 +204,7 @@ unsafe fn finish<T>(qp: *mut ibv_qp_ex, body: impl FnOnce(Option<Result<SendBatc
 }
 
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver.
     unsafe {
         step(qp, Session::push);
         let handle = object::state(qp.cast::<ibv_qp>()).pair.handle;
@@ -217,7 +218,7 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
 }
 
 unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
-    // SAFETY: see the module.
+    // SAFETY: `qp` is a live object of this driver.
     unsafe { finish(qp, |_| {}) }
 }
 
@@ -239,7 +240,7 @@ pub unsafe fn install(qp: *mut ibv_qp_ex) {
     macro_rules! functions {
         ($($name:ident($this:ident $(, $argument:ident: $kind:ty)*) => $body:expr;)+) => {$(
             unsafe extern "C" fn $name($this: *mut ibv_qp_ex $(, $argument: $kind)*) {
-                // SAFETY: see the module.
+                // SAFETY: `this` is a live object of this driver.
                 unsafe { $body }
             }
             qp.$name = Some($name);

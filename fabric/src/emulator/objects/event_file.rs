@@ -28,6 +28,8 @@ pub struct EventFile {
     /// How many of each cookie's oldest records in the backlog are withdrawn. A later object may have the same cookie.
     withdrawn: FxHashMap<u64, u32>,
     withdrawn_total: usize,
+    /// Whether records were taken back since the last flush. A full pipe would make each further withdrawal slow.
+    is_shrinking: bool,
 }
 
 fn cookie_of(record: &Record) -> u64 {
@@ -41,7 +43,7 @@ fn padded(bytes: &[u8]) -> Record {
 impl EventFile {
     pub fn new(pipe: Box<dyn Pipe>, record_size: usize) -> Self {
         let (backlog, counts, withdrawn) = Default::default();
-        Self { pipe, record_size, backlog, counts, withdrawn, withdrawn_total: 0 }
+        Self { pipe, record_size, backlog, counts, withdrawn, withdrawn_total: 0, is_shrinking: false }
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -65,6 +67,9 @@ impl EventFile {
 
     /// Fills the pipe from the backlog. True if anything went in.
     pub fn flush(&mut self) -> bool {
+        if std::mem::take(&mut self.is_shrinking) {
+            return self.pipe.is_empty() && self.write_page();
+        }
         std::iter::repeat_with(|| self.write_page()).take_while(|written| *written).count() != 0
     }
 
@@ -106,6 +111,7 @@ impl EventFile {
     /// That empties the pipe. Only a page goes back at once, so that the next object finds little to take out.
     pub fn withdraw(&mut self, cookie: u64) -> u32 {
         if self.counts.get(&cookie).is_some_and(|counts| counts.written != 0) {
+            self.is_shrinking = true;
             for record in self.pipe.take_back().chunks_exact(self.record_size).rev().map(padded) {
                 let counts = self.counts.entry(cookie_of(&record)).or_default();
                 counts.waiting += 1;

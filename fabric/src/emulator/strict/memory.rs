@@ -22,8 +22,7 @@ impl Strict {
         let request = format!("{} wr_id {:#x} of {}", work.opcode, work.wr_id, objects.qp(qp_id).name(network));
         let (verb, Span { address, length }) =
             (if touch.needed.intersects(WRITES) { "writes" } else { "reads" }, touch.range);
-        let lost =
-            if matches!(flaw, Flaw::Lost(_)) { objects.lost_at(mr).after("; given up in") } else { String::new() };
+        let lost = if matches!(flaw, Flaw::Lost(_)) { objects.lost_at(mr).after("; given up") } else { String::new() };
         self.accuse(objects.subject(mr), &format!("{request} {verb} {length} bytes at {address:#x}, and {flaw}{lost}"));
     }
 }

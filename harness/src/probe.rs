@@ -2,6 +2,7 @@
 //!
 //! That runs the providers' code, which may print, crash or hang, so it happens in a process of its own.
 
+use std::env;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,6 +10,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use fabric::control::{self, Connection, FileKind, Reply, Request};
+use fabric::topology::Node;
+use fabric::{VerbError, expect_reply};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +39,14 @@ pub struct Listed {
     pub provider: Option<PathBuf>,
     /// The ports that refuse an address without a GRH.
     pub grh_ports: Vec<u8>,
+}
+
+/// The node that this process is on, if it is in a fabric.
+pub fn current_node() -> Result<Option<Node>, VerbError> {
+    let directory = env::var_os(control::FABRIC_VARIABLE).filter(|directory| !directory.is_empty());
+    let (Some(directory), Ok(name)) = (directory, env::var(control::NODE_VARIABLE)) else { return Ok(None) };
+    let reply = Connection::open(directory.as_ref(), FileKind::Admin, &name)?.call(&Request::Node)?;
+    expect_reply!(reply, Reply::Node).map(|node| Some(*node))
 }
 
 /// Runs `command`, which calls [`probe`] and prints its answer. A failure is in words.
