@@ -7,6 +7,7 @@ use super::netlink::messages;
 use super::{nldev, rtnetlink, ucma};
 use crate::control::Request;
 use crate::ids::FileId;
+use crate::topology::InterfaceAddress;
 use crate::{VerbError, topology_file};
 
 /// Mostly small numbers, as commands, lengths and indexes are.
@@ -82,7 +83,7 @@ proptest! {
             hardware_type: libc::ARPHRD_ETHER,
             hardware_address: vec![2; 6],
             hardware_broadcast: vec![0xff; 6],
-            addresses: vec!["198.51.100.1/24".parse().unwrap()],
+            addresses: vec![InterfaceAddress { address: [198, 51, 100, 1].into(), prefix_len: 24 }],
         };
         prop_assert!(are_whole(&rtnetlink::answer(&[interface], &request, 1)));
     }
