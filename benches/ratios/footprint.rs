@@ -6,7 +6,7 @@ use crate::support::{Fabric, require};
 use crate::table::{Table, Target, figure, number, ratio};
 
 /// Shell functions: `timed NAME COUNT COMMAND...` prints the mean milliseconds; the others ask about the supervisor.
-const TOOLS: &str = r#"
+pub const TOOLS: &str = r#"
 timed() {
     local name=$1 count=$2 start=${EPOCHREALTIME/./}
     shift 2

@@ -4,6 +4,7 @@
 
 mod costs;
 mod footprint;
+mod subnets;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod table;
@@ -19,5 +20,6 @@ fn main() {
     transfers::measure(&table);
     footprint::measure(&table);
     costs::measure(&table);
+    subnets::measure(&table);
     view::measure(&table);
 }

@@ -18,6 +18,11 @@ impl Table {
         Self { words, rounds }
     }
 
+    /// For a measure whose rounds are long.
+    pub fn at_most(&self, rounds: usize) -> Self {
+        Self { words: self.words.clone(), rounds: self.rounds.min(rounds) }
+    }
+
     pub fn wants(&self, name: &str) -> bool {
         self.words.is_empty() || self.words.iter().any(|word| name.contains(word))
     }

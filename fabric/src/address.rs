@@ -33,6 +33,11 @@ numbers! {
 }
 
 impl Lid {
+    /// A group's LID. Groups may share one, so a hash will do, and every node gets the same.
+    pub fn of_group(mgid: Gid) -> Self {
+        Self(0xc000 + (u128::from_be_bytes(mgid.0) % 0x3fff) as u16)
+    }
+
     /// Whether the LID names a multicast group.
     pub fn is_multicast(self) -> bool {
         (0xc000..0xffff).contains(&self.0)
@@ -143,4 +148,10 @@ pub struct AddressVector {
     pub src_path_bits: u8,
     pub static_rate: u8,
     pub port: u8,
+}
+
+impl AddressVector {
+    pub fn is_multicast(&self) -> bool {
+        self.grh.is_some_and(|grh| grh.dgid.is_multicast())
+    }
 }

@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod doctor;
+pub mod draw;
 pub mod hang;
 mod memlock;
 pub mod nodes;

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-use harness::capture::{self, Source};
+use fabric::topology_file;
+use harness::capture::{self, Capture, Source};
 
 /// Print this host, or a copy of a host's sysfs, as a topology that replays it
 ///
@@ -16,16 +17,21 @@ pub struct Args {
     sysfs: Option<PathBuf>,
     /// The output of `ibv_devinfo -v` on the copy's host, for the limits and MTUs that sysfs lacks
     #[arg(long, value_name = "FILE", requires = "sysfs")]
-    devinfo: Option<PathBuf>,
+    devinfo: Option<String>,
+    /// Read a whole cluster from the output of `ibnetdiscover`, or from an ibsim file (- is stdin)
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["sysfs", "devinfo"])]
+    ibnetdiscover: Option<String>,
     /// Replace the host's name, GUIDs, MACs and addresses, consistently
     #[arg(long, visible_alias = "anonymize")]
     anonymise: bool,
 }
 
 pub fn run(args: Args) -> super::Result<ExitCode> {
-    let read = |path: &PathBuf| std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()));
-    let devinfo = args.devinfo.as_ref().map(read).transpose()?;
-    let devinfo = devinfo.as_deref().map(String::from_utf8_lossy);
+    let read = |path: &str| topology_file::read_text(if path == "-" { "/dev/stdin" } else { path });
+    if let Some(path) = &args.ibnetdiscover {
+        return print(&capture::capture_subnet(&read(path)?, path, args.anonymise)?);
+    }
+    let devinfo = args.devinfo.as_deref().map(read).transpose()?;
     let source = match &args.sysfs {
         Some(root) => Source::Tree { root, devinfo: devinfo.as_deref() },
         None => {
@@ -34,7 +40,10 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
             Source::Live { prober }
         }
     };
-    let capture = capture::capture(source, args.anonymise)?;
+    print(&capture::capture(source, args.anonymise)?)
+}
+
+fn print(capture: &Capture) -> super::Result<ExitCode> {
     capture.notes.iter().for_each(|note| eprintln!("fakeverbs: note: {note}"));
     io::stdout().write_all(capture.topology.as_bytes())?;
     Ok(ExitCode::SUCCESS)

@@ -14,6 +14,11 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
     let devices = topology.nodes.iter().map(|node| node.devices.len()).sum();
     let counts = [(topology.nodes.len(), "node"), (devices, "device"), (topology.ports().count(), "port")];
     let counts = counts.map(|(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }));
-    println!("{}: ok: {}", args.file, counts.join(", "));
+    let wiring = match topology.wiring.switches.iter().filter(|switch| !switch.implied).count() {
+        0 => String::new(),
+        1 => ", 1 switch".to_owned(),
+        switches => format!(", {switches} switches"),
+    };
+    println!("{}: ok: {}{wiring}", args.file, counts.join(", "));
     Ok(ExitCode::SUCCESS)
 }

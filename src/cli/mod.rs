@@ -3,6 +3,7 @@
 mod capture;
 mod check;
 mod doctor;
+mod draw;
 mod exec;
 mod fault;
 mod fixtures;
@@ -45,6 +46,7 @@ enum Command {
     Check(check::Args),
     Render(render::Args),
     Capture(capture::Args),
+    Draw(draw::Args),
     Doctor(doctor::Args),
     Quiet(quiet::Args),
     /// Print the library's path, for LD_PRELOAD.
@@ -81,6 +83,7 @@ fn dispatch(matches: &ArgMatches) -> Result<ExitCode> {
         Command::Check(args) => check::run(args),
         Command::Render(args) => render::run(args),
         Command::Capture(args) => capture::run(args),
+        Command::Draw(args) => draw::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Quiet(args) => quiet::run(args),
         Command::Lib => print(&[fakeverbs::library::path()?.as_os_str().as_encoded_bytes(), b"\n"].concat()),

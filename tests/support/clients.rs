@@ -6,11 +6,13 @@ use std::process::Command;
 use std::{env, fs};
 
 /// Debian packages, each with the programs that tests take from it.
-const PACKAGES: [(&str, &str); 18] = [
+const PACKAGES: [(&str, &str); 20] = [
     ("ibverbs-utils", "ibv_devices ibv_devinfo ibv_asyncwatch ibv_rc_pingpong ibv_uc_pingpong ibv_ud_pingpong"),
     ("ibverbs-utils", "ibv_srq_pingpong ibv_xsrq_pingpong"),
     ("rdmacm-utils", "rping ucmatose udaddy mckey rstream rdma_server rdma_client"),
-    ("infiniband-diags", "ibstat ibstatus"),
+    ("infiniband-diags", "ibstat ibstatus ibnetdiscover iblinkinfo perfquery saquery sminfo ibping"),
+    ("opensm", "opensm"),
+    ("ibsim-utils", "ibsim"),
     ("perftest", "ib_send_lat ib_send_bw ib_write_lat ib_write_bw ib_read_lat ib_read_bw ib_atomic_lat ib_atomic_bw"),
     ("ucx-utils", "ucx_info ucx_perftest"),
     ("libfabric-bin", "fi_info fi_pingpong"),

@@ -16,6 +16,7 @@ mod clients;
 mod outcome;
 mod sandbox;
 mod scratch;
+pub mod trees;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

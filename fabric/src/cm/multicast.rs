@@ -43,11 +43,6 @@ fn infiniband_mgid(group: Endpoint, binding: Binding, space: PortSpace, fresh: u
     Gid(mgid)
 }
 
-/// Groups may share an MLID, so a hash will do, and every node gets the same one.
-fn mlid(mgid: Gid) -> Lid {
-    Lid(0xc000 + (u128::from_be_bytes(mgid.0) % 0x3fff) as u16)
-}
-
 fn roce_mgid(group: Endpoint, binding: Binding) -> Result<Gid, VerbError> {
     require!(!group.is_unspecified(), EINVAL, "RoCE has no subnet manager to choose a group for {group}");
     let mut mgid = group.host();
@@ -82,7 +77,7 @@ impl ConnectionManager {
                 require!(state == PortState::Active, EADDRNOTAVAIL, "{name} is {state:?}: it has no subnet manager");
                 self.serial += 1;
                 let mgid = infiniband_mgid(group, binding, id.space, self.serial);
-                (mgid, mlid(mgid))
+                (mgid, Lid::of_group(mgid))
             }
         };
         let hop_limit = if binding.gid_type == GidType::RoceV2 { IP_HOP_LIMIT } else { 1 };

@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, QpId, Queues, Status};
-use crate::cm;
 use crate::engine::RouteSpec;
 use crate::shm::{ContextId, CqSpec, MemorySpec};
 use crate::survey::Survey;
 use crate::topology::{Device, Node, Topology};
 use crate::verbs::{Destination, QpAttrs};
+use crate::{cm, mad};
 
 /// What a connection stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,10 @@ pub enum FileKind {
     Uverbs(usize),
     /// `/dev/infiniband/rdma_cm`.
     RdmaCm,
+    /// `/dev/infiniband/umadN`.
+    Umad(usize),
+    /// `/dev/infiniband/issmN`.
+    Issm(usize),
 }
 
 /// A message to the supervisor.
@@ -60,6 +64,8 @@ pub enum Request {
     Doorbell(Doorbell),
     /// As [`Reply::Survey`].
     Survey,
+    /// A command on a `umad` file, answered by [`Reply::Mad`].
+    Mad(mad::file::Command),
 }
 
 /// The answer to a [`Request`] that succeeded.
@@ -72,6 +78,7 @@ pub enum Reply {
     Status(Status),
     Survey(Survey),
     Cm(cm::Response),
+    Mad(mad::file::Response),
     Opened(Opened),
     Device(Box<Device>),
     Handle(Handle),

@@ -12,7 +12,7 @@ pub use crate::shm::Traffic;
 pub use call::*;
 pub use message::*;
 pub use status::*;
-pub use wire::{Connection, call, call_with};
+pub use wire::{Connection, call, call_briefly, call_with};
 
 /// Names the fabric's directory.
 pub const FABRIC_VARIABLE: &str = "FAKEVERBS_FABRIC";

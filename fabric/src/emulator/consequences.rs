@@ -52,7 +52,11 @@ impl Emulator {
                 // As on hardware, its queue pairs just stop: nothing is flushed.
                 Consequence::Removed(device) => {
                     self.objects.raise_on_device(device, AsyncEvent::DeviceFatal, 0);
-                    for file in self.files.on_node(device.node, |kind| kind == FileKind::Uverbs(device.index)) {
+                    let is_its = |kind| {
+                        let port = self.management_port(device.node, kind);
+                        kind == FileKind::Uverbs(device.index) || port.is_some_and(|port| port.device == device)
+                    };
+                    for file in self.files.on_node(device.node, is_its) {
                         self.revoke(file, "the device was removed");
                     }
                 }
@@ -66,9 +70,15 @@ impl Emulator {
                 }
             }
         }
+        self.try_lost_ways();
+        self.pass_datagrams();
+        shown
+    }
+
+    /// Packets that were lost may get through now.
+    pub(super) fn try_lost_ways(&mut self) {
         self.with_cm(|cm, host| cm.topology_changed(host));
         self.queues.wake_stalled(self.now);
-        shown
     }
 
     /// Tells the processes which data-path verbs to announce.

@@ -82,6 +82,9 @@ impl Emulator {
                 let _ = self.refresh_counters(node);
             }
             (_, Some((FileKind::RdmaCm, _))) => self.with_cm(|cm, host| cm.close(id, host)),
+            (_, Some((kind @ (FileKind::Umad(_) | FileKind::Issm(_)), Some(node)))) => {
+                self.close_management(id, node, kind)
+            }
             _ => {}
         }
     }
@@ -153,6 +156,7 @@ impl Emulator {
             Request::RefreshCounters => self.refresh_counters(node()?).map_err(rendering)?,
             Request::Fault(words) => self.fault(&words, Origin::Request(self.now))?,
             Request::Cm(command) if kind == FileKind::RdmaCm => return self.cm_command(file, node()?, command),
+            Request::Mad(command) => return now(Reply::Mad(self.management_command(file, command)?)),
             Request::Verb(call) => return self.verb(file, &call, descriptors),
             Request::Resolve(qp, destination) => {
                 self.objects.check(self.files.context_of(file)?, qp)?;
@@ -189,11 +193,13 @@ impl Emulator {
         let node = if node.is_empty() && kind == FileKind::Admin { None } else { Some(self.node_named(node)?) };
         if let Some(node) = node.filter(|_| kind != FileKind::Admin) {
             require!(!self.network.has_crashed(node), EHOSTDOWN, "the node has crashed; see `fakeverbs fault boot`");
-            if let FileKind::Uverbs(index) = kind {
-                self.check_device_file(node, index)?;
-            } else {
-                self.faults.rules.fail_cm_call(node, CmCall::CreateEventChannel)?;
-                self.with_cm(|cm, _| cm.open(file, node));
+            match kind {
+                FileKind::Uverbs(index) => self.check_device_file(node, index)?,
+                FileKind::Umad(_) | FileKind::Issm(_) => self.open_management(file, node, kind)?,
+                _ => {
+                    self.faults.rules.fail_cm_call(node, CmCall::CreateEventChannel)?;
+                    self.with_cm(|cm, _| cm.open(file, node));
+                }
             }
         }
         self.files.get_mut(file)?.opened = Some((kind, node));
@@ -226,6 +232,7 @@ impl Emulator {
         };
         match kind {
             FileKind::RdmaCm => self.journal.cm_command(place.of_process(file.peer.pid), "open", Some(error)),
+            FileKind::Issm(_) if error.errno == libc::EAGAIN => {}
             _ => self.journal.refusal(place.of_process(file.peer.pid), Verb::OpenDevice, error),
         }
     }

@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::journal::Record;
-use crate::control::{FileId, Reply, Request, Traffic};
+use crate::control::{FileId, Reply, Request};
 use crate::fault::Place;
 use crate::site::CallSite;
 use crate::tap::Frame;
-use crate::topology::{Node, NodeId, PortId};
+use crate::topology::{Counters, Node, NodeId, PortId};
 use crate::{VerbError, verb_error};
 
 /// The machine around the emulator.
@@ -23,7 +23,7 @@ pub trait Environment {
     fn node_crashed(&mut self, id: NodeId);
 
     /// Shows a port's counters in its node's trees.
-    fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()>;
+    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters) -> io::Result<()>;
 
     /// Checks that the supervisor can afford to keep a few more descriptors.
     fn check_descriptors(&mut self) -> Result<(), VerbError>;
@@ -118,6 +118,8 @@ pub enum Effect {
     },
     /// Makes a device file readable, with one byte.
     Wake(FileId),
+    /// Puts a message into a device file, after those that wait there.
+    Message(FileId, Vec<u8>),
 }
 
 /// The descriptors that came with a request, and those that go with its reply.

@@ -3,6 +3,7 @@
 //! Each folder is a part with state of its own. The files beside this one carry requests and news between the parts.
 //! The time comes in as an argument, and what must be sent goes out as an [`Effect`] or through the [`Environment`].
 
+mod agents;
 mod calls;
 mod cm_host;
 mod consequences;
@@ -12,6 +13,7 @@ mod faults;
 mod files;
 mod grace;
 mod journal;
+mod management;
 mod objects;
 mod status;
 mod strict;
@@ -25,6 +27,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use agents::Agents;
 pub use environment::{Delivery, Effect, Environment, Peer, Pipe, Report, Settings, Ticket};
 use faults::{Faults, Origin, Rules};
 use files::Files;
@@ -64,6 +67,7 @@ pub struct Emulator {
     objects: Objects,
     queues: Queues,
     cm: ConnectionManager,
+    agents: Agents,
     faults: Faults,
     strict: Strict,
     journal: Journal,
@@ -91,16 +95,18 @@ impl Emulator {
         };
         let (journal, records) = Journal::new(&topology, wanted);
         let (tap, frames) = Tap::new(settings.pcap);
-        let network = Network::new(topology);
+        let mut network = Network::new(topology);
         let created = Board::create(network.board_spec());
         let (board, board_file) = created.map_err(|errno| VerbError::system("creating shared memory", errno))?;
+        network.read_meters_from(board.clone());
         let mut emulator = Self {
+            agents: Agents::default(),
             files: Files::default(),
             objects: Objects::new(board.clone(), journal.clone()),
             queues: Queues::new(board.clone(), journal.clone(), tap, settings.chaos.then_some(settings.seed)),
             cm: ConnectionManager::new(settings.no_cm_grace),
             faults: Faults::new(Rules::new(settings.seed, journal.sites().clone(), settings.census)),
-            strict: Strict::new(settings.strict, board.clone(), journal.clone()),
+            strict: Strict::new(settings.strict, journal.clone()),
             grace: Grace::default(),
             next_refill: None,
             effects: VecDeque::new(),
@@ -125,13 +131,18 @@ impl Emulator {
     /// When [`Self::tick`] is next due. An idle fabric has no such time.
     pub fn next_deadline(&self) -> Option<Instant> {
         let parts = [self.queues.next_deadline(), self.cm.next_deadline(), self.faults.next_deadline()];
-        parts.into_iter().chain([self.grace.next_check(), self.next_refill]).flatten().min()
+        parts
+            .into_iter()
+            .chain([self.agents.next_deadline(), self.grace.next_check(), self.next_refill])
+            .flatten()
+            .min()
     }
 
     /// Does what is due.
     pub fn tick(&mut self, now: Instant) {
         self.now = now;
         self.run_planned_faults();
+        self.retry_datagrams();
         if self.cm.next_deadline().is_some_and(|due| due <= now) {
             self.with_cm(|cm, host| cm.tick(host));
         }

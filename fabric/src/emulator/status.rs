@@ -51,7 +51,7 @@ impl Emulator {
     pub(super) fn refresh_counters(&mut self, node: NodeId) -> std::io::Result<()> {
         let topology = self.network.topology();
         topology.ports_of(node).try_for_each(|(port, _)| {
-            self.environment.show_counters(topology.node(node), port, self.board.traffic(self.network.port_index(port)))
+            self.environment.show_counters(topology.node(node), port, &self.network.counters(port))
         })
     }
 
@@ -69,7 +69,7 @@ impl Emulator {
 
     fn port_status(&self, id: PortId) -> PortStatus {
         let port = self.network.topology().port(id);
-        let traffic = self.board.traffic(self.network.port_index(id));
+        let traffic = self.network.traffic(id);
         let addresses = port.netdev.iter().flat_map(|netdev| &netdev.addresses);
         PortStatus {
             port: id.number,

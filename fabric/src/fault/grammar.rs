@@ -3,7 +3,7 @@
 use super::Injected;
 use super::{Effect, Error, Fault, Mishap, Plan, Rule, Trigger, values};
 use crate::address::{Lid, Pkey};
-use crate::topology::{Link, Topology};
+use crate::topology::{End, Link, Topology};
 
 /// One kind of fault, for help texts.
 pub struct Synopsis {
@@ -18,8 +18,12 @@ const fn synopsis(name: &'static str, arguments: &'static str, summary: &'static
 
 /// Every kind of fault.
 pub const SYNOPSES: &[Synopsis] = &[
-    synopsis("link-down", "NODE/DEV/PORT", "Pull the cable"),
-    synopsis("link-up", "NODE/DEV/PORT", "Make the port active"),
+    synopsis("link-down", "NODE/DEV/PORT|SWITCH/PORT", "Pull the cable"),
+    synopsis("link-up", "NODE/DEV/PORT|SWITCH/PORT", "Make the port active"),
+    synopsis("degrade", "NODE/DEV/PORT|SWITCH/PORT RATE|none", "Limit an InfiniBand link, as to 1x, SDR or 2xEDR"),
+    synopsis("count", "NODE/DEV/PORT|SWITCH/PORT COUNTER N", "Raise a counter, such as symbol_error"),
+    synopsis("switch-down", "SWITCH", "Turn the switch off"),
+    synopsis("switch-up", "SWITCH", "Turn it on, with empty tables"),
     synopsis("remove", "NODE/DEV", "Unplug the device"),
     synopsis("add", "NODE/DEV", "Plug it back in"),
     synopsis("partition", "NODE[,NODE...] NODE[,NODE...]", "Drop the RDMA packets between two sets of nodes"),
@@ -101,7 +105,7 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
         }
         None => change(kind.name, arguments, topology)?,
     };
-    if lasting.is_some() && matches!(fault, Fault::Heal | Fault::Boot(_) | Fault::Clear) {
+    if lasting.is_some() && matches!(fault, Fault::Heal | Fault::Boot(_) | Fault::Count(..) | Fault::Clear) {
         return Err(Error(format!("{} can't be undone, so it takes no --for", kind.name)));
     }
     Ok(Plan {
@@ -133,12 +137,21 @@ fn effect(name: &str, arguments: &[&str], step: Option<&str>) -> Result<Option<E
 
 fn change(name: &str, arguments: &[&str], topology: &Topology) -> Result<Fault, Error> {
     let port = || values::port(arguments[0], topology);
+    let end = || values::end(arguments[0], topology);
     let slot = |table: &str, length: u32| match length {
         0 => Err(Error(format!("{} has no {table} table", arguments[0]))),
         _ => Ok(values::number("INDEX", arguments[1], 0..=u64::from(length) - 1)? as usize),
     };
     Ok(match name {
-        "link-down" | "link-up" => Fault::Link(port()?, name == "link-up"),
+        "link-down" | "link-up" => Fault::Link(end()?, name == "link-up"),
+        "switch-down" | "switch-up" => Fault::Switch(values::switch(arguments[0], topology)?, name == "switch-up"),
+        "degrade" if matches!(end()?, End::Host(id) if !topology.device(id.device).is_managed(topology.port(id))) => {
+            return Err(Error(format!("{} is no InfiniBand port, so its link can't be degraded", arguments[0])));
+        }
+        "degrade" => Fault::Degrade(end()?, values::abilities(arguments[1])?),
+        "count" => {
+            Fault::Count(end()?, values::counter(arguments[1])?, values::number("N", arguments[2], 1..=u64::MAX)?)
+        }
         "remove" | "add" => Fault::Device(values::device(arguments[0], topology)?, name == "add"),
         "crash" => Fault::Crash(values::node(arguments[0], topology)?),
         "boot" => Fault::Boot(values::node(arguments[0], topology)?),

@@ -15,7 +15,8 @@ pub use handshake::{CmCall, Injected, Step};
 pub use values::duration;
 
 use crate::address::{Gid, Lid, Pkey};
-use crate::topology::{DeviceId, NodeId, PortId};
+use crate::subnet::Abilities;
+use crate::topology::{Counter, DeviceId, End, NodeId, PortId, SwitchId};
 use crate::verbs::{Verb, WcStatus};
 
 /// Why a fault was refused.
@@ -36,7 +37,13 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
     /// Up or down.
-    Link(PortId, bool),
+    Link(End, bool),
+    /// On or off.
+    Switch(SwitchId, bool),
+    /// The widths and speeds that a link keeps.
+    Degrade(End, Abilities),
+    /// Raises a counter by so much.
+    Count(End, Counter, u64),
     /// Present or removed.
     Device(DeviceId, bool),
     Partition([Vec<NodeId>; 2]),

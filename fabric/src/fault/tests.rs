@@ -30,8 +30,8 @@ fn each_fault_reads_as_what_it_says() {
     let (a, b) = (NodeId(0), NodeId(1));
     let gid = Gid::from_ip("198.51.100.9".parse().unwrap());
     let cases = [
-        ("link-down b/ib/2", Fault::Link(port(1, 0, 2), false)),
-        ("link-up a", Fault::Link(port(0, 0, 1), true)),
+        ("link-down b/ib/2", Fault::Link(End::Host(port(1, 0, 2)), false)),
+        ("link-up a", Fault::Link(End::Host(port(0, 0, 1)), true)),
         ("remove b/eth", Fault::Device(device(1, 1), false)),
         ("add a", Fault::Device(device(0, 0), true)),
         ("partition a,bare b", Fault::Partition([vec![a, NodeId(2)], vec![b]])),

@@ -7,7 +7,8 @@ use nix::errno::Errno;
 
 use super::{CmCall, Error, Injected, Scope, Step};
 use crate::address::Gid;
-use crate::topology::{DeviceId, NodeId, PortId, Topology};
+use crate::subnet::Abilities;
+use crate::topology::{Counter, DeviceId, End, NodeId, PortId, Rate, SwitchId, Topology};
 use crate::verbs::{Verb, WcStatus};
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -50,6 +51,41 @@ pub fn port(word: &str, topology: &Topology) -> Result<PortId, Error> {
     let choices = (1..=count).map(|number| topology.port_name(PortId { device, number }));
     let port = number.filter(|number| (1..=count).contains(number)).map(|number| PortId { device, number });
     port.ok_or_else(|| unknown("port", word, choices))
+}
+
+pub fn switch(word: &str, topology: &Topology) -> Result<SwitchId, Error> {
+    const LISTED: usize = 64;
+    topology.find_switch(word).ok_or_else(|| match &topology.wiring.switches[..] {
+        [] => Error("the topology has no switch".into()),
+        all => unknown("switch", word, all.iter().take(LISTED).map(|switch| &switch.name)),
+    })
+}
+
+/// `SWITCH/PORT`, or a host's port.
+pub fn end(word: &str, topology: &Topology) -> Result<End, Error> {
+    let (name, rest) = word.split_once('/').unwrap_or((word, ""));
+    let Some(id) = topology.find_switch(name).filter(|_| topology.find_node(name).is_none()) else {
+        return port(word, topology).map(End::Host);
+    };
+    Ok(End::Switch(id, number(&format!("the port of {name}"), rest, 1..=topology.switch(id).ports.into())? as u8))
+}
+
+/// A width, a speed or both, as `ibnetdiscover` writes them; or `none`.
+pub fn abilities(word: &str) -> Result<Abilities, Error> {
+    let rates = (0..5).flat_map(|width| (0..8).map(move |speed| Rate { width: 1 << width, speed: 1 << speed }));
+    let mut spellings = rates.flat_map(|rate| {
+        let (name, both) = (rate.short_name(), Abilities::up_to(rate));
+        let (width, speed) = name.split_at(name.find('x').map_or(0, |place| place + 1));
+        let (narrow, slow) = (Abilities { speeds: !0, ..both }, Abilities { speeds: both.speeds, ..Abilities::ALL });
+        [(width.into(), narrow), (speed.into(), slow), (name.clone(), both), ("none".into(), Abilities::ALL)]
+    });
+    let found = spellings.find(|(name, _): &(String, _)| name.eq_ignore_ascii_case(word)).map(|(_, left)| left);
+    found.ok_or_else(|| Error(format!("\"{word}\" is no width or speed; write one like 1x, SDR or 2xEDR, or none")))
+}
+
+pub fn counter(word: &str) -> Result<Counter, Error> {
+    let found = Counter::ALL.iter().copied().find(|counter| is_named(word, "", counter.name()));
+    found.ok_or_else(|| unknown("counter", word, Counter::ALL.iter().map(|counter| counter.name())))
 }
 
 pub fn scope(word: &str, topology: &Topology) -> Result<Scope, Error> {

@@ -2,15 +2,19 @@
 
 mod directory;
 pub mod interfaces;
+mod switched;
 
+use std::cell::RefCell;
 use std::net::IpAddr;
 
 pub use directory::Address;
 use directory::Directory;
 use rustc_hash::{FxHashMap, FxHashSet};
+pub use switched::Managed;
 
-use crate::address::AddressVector;
+use crate::address::{AddressVector, Lid};
 use crate::shm::BoardSpec;
+use crate::subnet::Subnets;
 use crate::topology::{DeviceId, GidEntry, GidType, Link, Node, NodeId, Port, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
@@ -39,6 +43,9 @@ pub struct Network {
     /// Each device's index on the board, and its first port's.
     indexes: FxHashMap<DeviceId, (u32, u32)>,
     ports: u32,
+    /// Looking a way up counts what the switches drop, and notes the flow.
+    subnets: RefCell<Subnets>,
+    flow_meters: u32,
     partitions: Vec<Partition>,
     crashed: FxHashSet<NodeId>,
 }
@@ -52,7 +59,8 @@ fn version(kind: GidType) -> &'static str {
 }
 
 impl Network {
-    pub fn new(topology: Topology) -> Self {
+    pub fn new(mut topology: Topology) -> Self {
+        let (subnets, flow_meters) = (RefCell::new(Subnets::new(&mut topology)), Subnets::flow_meters(&topology));
         let (mut indexes, mut ports) = (FxHashMap::default(), 0);
         for (node, entry) in topology.nodes.iter().enumerate() {
             for (index, device) in entry.devices.iter().enumerate() {
@@ -62,7 +70,16 @@ impl Network {
         }
         let mut directory = Directory::default();
         topology.nodes.iter().enumerate().for_each(|(id, node)| directory.add(NodeId(id), node));
-        Self { topology, directory, indexes, ports, partitions: Vec::new(), crashed: FxHashSet::default() }
+        Self {
+            topology,
+            directory,
+            indexes,
+            ports,
+            subnets,
+            flow_meters,
+            partitions: Vec::new(),
+            crashed: FxHashSet::default(),
+        }
     }
 
     /// The live topology.
@@ -108,7 +125,7 @@ impl Network {
     }
 
     pub fn board_spec(&self) -> BoardSpec {
-        BoardSpec { ports: self.ports, devices: self.indexes.len() as u32 }
+        BoardSpec { ports: self.ports + self.flow_meters, devices: self.indexes.len() as u32 }
     }
 
     pub fn device_index(&self, device: DeviceId) -> u32 {
@@ -137,6 +154,11 @@ impl Network {
 
     /// Whether packets pass between two ports.
     pub fn reachable(&self, from: PortId, to: PortId) -> Result<(), String> {
+        self.reachable_at(from, to, self.topology.port(to).lid)
+    }
+
+    /// Each LID of a port has its own way through the switches.
+    fn reachable_at(&self, from: PortId, to: PortId, dlid: Lid) -> Result<(), String> {
         self.check_up(from)?;
         self.check_up(to)?;
         let topology = &self.topology;
@@ -150,7 +172,7 @@ impl Network {
         if self.partitions.iter().any(|partition| partition.separates(a, b)) {
             return Err(format!("a partition separates {} from {}", topology.node(a).name, topology.node(b).name));
         }
-        Ok(())
+        self.subnets.borrow_mut().forward(topology, from, dlid, to)
     }
 
     /// The entry that an address vector sends from, if it is global.
@@ -201,7 +223,7 @@ impl Network {
     pub fn deliver(&self, from: PortId, av: &AddressVector) -> Result<PortId, String> {
         self.check_up(from)?;
         let to = self.addressee(from, av)?;
-        self.reachable(from, to)?;
+        self.reachable_at(from, to, av.dlid)?;
         if let (Some(source), Some(grh)) = (self.source_gid(from, av)?, av.grh) {
             let entries = self.topology.port(to).gids.iter().flatten();
             if !entries.into_iter().any(|entry| entry.gid == grh.dgid && entry.kind == source.kind) {

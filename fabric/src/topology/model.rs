@@ -5,13 +5,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dialect, Features, Rate};
+use super::{Dialect, Features, Rate, Wiring};
 use crate::address::{Gid, Guid, Lid, Mtu, Pkey};
 
 /// A whole cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Topology {
     pub nodes: Vec<Node>,
+    pub wiring: Wiring,
     /// Faults to arm at the start, each in the words of `fakeverbs fault`.
     pub faults: Vec<String>,
 }
@@ -185,6 +186,8 @@ pub struct Port {
     /// Only ports on one network reach each other.
     pub network: String,
     pub state: PortState,
+    /// Whether a subnet manager or `ibportstate` has turned it off.
+    pub disabled: bool,
     pub guid: Guid,
     /// Zero on Ethernet, and until a subnet manager has assigned one.
     pub lid: Lid,
@@ -243,6 +246,7 @@ pub enum LinkLayer {
 pub enum PortState {
     Down = 1,
     Init = 2,
+    Armed = 3,
     Active = 4,
 }
 
@@ -402,10 +406,10 @@ impl Port {
         Rate { width: self.active_width, speed: self.active_speed }
     }
 
-    /// `ibv_port_attr.phys_state`: LinkUp, or what an unplugged port shows (Polling; Disabled on Ethernet).
+    /// `ibv_port_attr.phys_state`: LinkUp, or what an unplugged port shows (Polling; Disabled on Ethernet or by order).
     pub fn phys_state(&self) -> u8 {
         match (self.state, self.link) {
-            (PortState::Down, Link::Infiniband) => 2,
+            (PortState::Down, Link::Infiniband) if !self.disabled => 2,
             (PortState::Down, _) => 3,
             _ => 5,
         }

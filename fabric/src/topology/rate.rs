@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// The `active_width` codes with their lanes, the most common first.
 const WIDTHS: [(u8, u32); 5] = [(2, 4), (1, 1), (16, 2), (4, 8), (8, 12)];
 
@@ -18,14 +20,14 @@ const SPEEDS: [(u8, &str, u32); 8] = [
 ];
 
 /// A width and a speed, in the codes of `ibv_port_attr`. It displays as sysfs does: `56 Gb/sec (4X FDR)`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rate {
     pub width: u8,
     pub speed: u8,
 }
 
 impl Rate {
-    fn lanes(self) -> u32 {
+    pub fn lanes(self) -> u32 {
         WIDTHS.iter().find(|(code, _)| *code == self.width).map_or(1, |(_, lanes)| *lanes)
     }
 
@@ -33,6 +35,11 @@ impl Rate {
     fn lane(self) -> (&'static str, u32) {
         let (_, name, megabits) = SPEEDS.into_iter().find(|(code, ..)| *code == self.speed).unwrap_or(SPEEDS[0]);
         (name, megabits)
+    }
+
+    /// The width and the speed as `ibnetdiscover` prints them: `4xEDR`.
+    pub fn short_name(self) -> String {
+        format!("{}x{}", self.lanes(), self.lane().0)
     }
 
     /// The Mb/s of all lanes together.

@@ -31,8 +31,9 @@ pub const DEFAULT_FIXTURE: &str = "ib-pair";
 
 /// The built-in topologies.
 pub const FIXTURES: &[Builtin] = builtins!("":
-    "ib-pair", "roce-pair", "iwarp-pair", "back-to-back", "bond", "container-subset", "gid-holes", "grh-required",
-    "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name", "ports-not-up", "soft-roce", "vpi",
+    "ib-pair", "roce-pair", "iwarp-pair", "fat-tree", "back-to-back", "bond", "container-subset", "gid-holes",
+    "grh-required", "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name", "ports-not-up",
+    "soft-roce", "vpi",
     "zero-guid"
 );
 

@@ -7,10 +7,12 @@ use rustc_hash::FxHashMap;
 use super::document::{Problem, Result, Table, Value, quoted};
 use super::hostlist::Hostlist;
 use super::port::{Interfaces, Position};
-use super::{device, gids, spelling, uniqueness};
+use super::{device, gids, spelling, uniqueness, wiring};
 use crate::address::Lid;
 use crate::fault;
-use crate::topology::{Device, InterfaceAddress, Link, Netdev, Node, NodeType, Port, PortState, Topology};
+use crate::topology::{
+    Device, InterfaceAddress, Link, Manager, Netdev, Node, NodeType, Port, PortId, PortState, Topology, Wiring,
+};
 
 /// The most nodes in a topology.
 pub const MAX_NODES: usize = 16384;
@@ -27,7 +29,7 @@ const SMALL_MANAGEMENT_SUBNET: (Ipv4Addr, u8) = (Ipv4Addr::new(192, 0, 2, 0), 24
 const LARGE_MANAGEMENT_SUBNET: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 18, 0, 0), 15);
 
 pub fn build(root: Table) -> Result<Topology> {
-    root.allow("key", &[&["version", "node", "faults"]])?;
+    root.allow("key", &[&["version", "subnet_manager", "faults", "node", "switch", "cable"]])?;
     root.read("version", |value| value.spelled("1 for this fakeverbs", |text| (text == "1").then_some(())))?;
 
     let (mut nodes, mut tables) = (Vec::new(), Vec::new());
@@ -38,8 +40,12 @@ pub fn build(root: Table) -> Result<Topology> {
             tables.push(table);
         }
     }
-    let mut topology = Topology { nodes, faults: Vec::new() };
+    let managers = [("built-in", Manager::BuiltIn), ("external", Manager::External)];
+    let manager = root.read("subnet_manager", |value| value.choice(&managers))?.unwrap_or_default();
+    let mut topology = Topology { nodes, wiring: Wiring { manager, ..Wiring::default() }, faults: Vec::new() };
     uniqueness::check(&topology, &tables)?;
+    wiring::read(root, &mut topology)?;
+    wiring::complete(&mut topology, |port| port_table(&tables, port))?;
     assign_management_addresses(&mut topology, &tables)?;
     assign_lids(&mut topology).or_else(|cause| root.refuse("node", cause))?;
     let faults = root.read("faults", |value| value.list(MAX_FAULTS, |line| checked_fault(line, &topology)))?;
@@ -79,8 +85,7 @@ fn node_groups(root: Table) -> Result<Vec<(Table, Hostlist)>> {
 
 fn node(table: Table, name: String, index: usize) -> Result<Node> {
     if !spelling::is_name(&name, 64) {
-        let rule = "use 1 to 64 letters, digits, '_', '-' and '.', and start with neither '-' nor '.'";
-        return table.refuse("name", format!("{} can't be a node's name: {rule}", quoted(&name)));
+        return table.refuse("name", format!("{} can't be a node's name: {}", quoted(&name), spelling::NAME_RULE));
     }
     if name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok() {
         return table.refuse("name", format!("{name:?} can't be a node's name: it already stands for an address"));
@@ -119,6 +124,12 @@ fn assign_pci_buses(devices: &mut [Device]) {
 }
 
 /// `tables` are those of the nodes.
+fn port_table<'a>(tables: &[Table<'a>], id: PortId) -> Result<Table<'a>> {
+    let device = tables[id.device.node.0].tables("device", MAX_NODE_DEVICES)?[id.device.index];
+    Ok(device::port_tables(device)?[usize::from(id.number) - 1])
+}
+
+/// `tables` are those of the nodes.
 fn assign_management_addresses(topology: &mut Topology, tables: &[Table]) -> Result<()> {
     let clash = |(base, prefix_len): (Ipv4Addr, u8)| {
         let subnet = InterfaceAddress { address: base.into(), prefix_len };
@@ -128,9 +139,8 @@ fn assign_management_addresses(topology: &mut Topology, tables: &[Table]) -> Res
     let (base, prefix_len) = if topology.nodes.len() <= 254 && clash(SMALL_MANAGEMENT_SUBNET).is_none() {
         SMALL_MANAGEMENT_SUBNET
     } else if let Some((id, _)) = clash(LARGE_MANAGEMENT_SUBNET) {
-        let device = tables[id.device.node.0].tables("device", MAX_NODE_DEVICES)?[id.device.index];
         let cause = "this subnet overlaps 198.18.0.0/15, which the nodes' management interfaces need";
-        return device::port_tables(device)?[usize::from(id.number) - 1].refuse("addresses", cause);
+        return port_table(tables, id)?.refuse("addresses", cause);
     } else {
         LARGE_MANAGEMENT_SUBNET
     };
@@ -149,10 +159,16 @@ fn managed_ports(topology: &mut Topology) -> impl Iterator<Item = &mut Port> {
 }
 
 /// Plays subnet manager, on the first active port of each network. LIDs count up from 1, around the stated ones.
+/// The ports that an external manager will bring up only have theirs reserved.
 fn assign_lids(topology: &mut Topology) -> std::result::Result<(), String> {
     let mut taken = vec![false; 1 << 16];
     for port in managed_ports(topology).filter(|port| port.reserved_lid != Lid(0)) {
         taken[usize::from(port.reserved_lid.0)..][..1 << port.lmc].fill(true);
+    }
+    topology.wiring.switches.iter().for_each(|switch| taken[usize::from(switch.lid.0)] = true);
+    let is_external = topology.wiring.manager == Manager::External;
+    if is_external {
+        topology.wiring.switches.iter_mut().for_each(|switch| switch.lid = Lid(0));
     }
     let (mut next, mut managers) = (1usize, FxHashMap::default());
     for port in managed_ports(topology) {
@@ -163,7 +179,11 @@ fn assign_lids(topology: &mut Topology) -> std::result::Result<(), String> {
                 .ok_or("the ports need more LIDs than a subnet has; lower their lmc")?;
             (port.reserved_lid, next) = (Lid(base as u16), base + count);
         }
-        if port.state == PortState::Active {
+        if is_external {
+            port.lid = Lid(0);
+            port.sm_lid = Lid(0);
+            port.state = if port.state == PortState::Down { PortState::Down } else { PortState::Init };
+        } else if port.state == PortState::Active {
             port.lid = port.reserved_lid;
             let manager = *managers.entry(port.network.clone()).or_insert(port.lid);
             if port.sm_lid == Lid(0) {

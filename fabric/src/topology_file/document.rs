@@ -76,7 +76,7 @@ impl<'a> Table<'a> {
         let is_known = |key: &str| known.iter().any(|keys| keys.contains(&key));
         match self.entries.keys().filter(|key| !is_known(key.get_ref())).min_by_key(|key| key.span().start) {
             // TOML files a key under the last table header, so one that is added at the end of a file goes astray.
-            Some(key) if ["faults", "version"].contains(&key.get_ref().as_ref()) => {
+            Some(key) if ["faults", "subnet_manager", "version"].contains(&key.get_ref().as_ref()) => {
                 let cause = format!("{} belongs to the top level: put it before the first [[node]]", key.get_ref());
                 Err(Problem { at: key.span().start, cause })
             }

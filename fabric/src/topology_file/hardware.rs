@@ -136,8 +136,7 @@ impl Hardware {
 impl PortHardware {
     /// Applies those of [`PORT_KEYS`] that `table` has.
     pub fn apply(&mut self, table: Table) -> Result<()> {
-        let rates = "a rate that InfiniBand's widths and speeds can make, such as \"100 Gb/s\", \"HDR\" or \"1X EDR\"";
-        table.set("rate", &mut self.rate, |value| value.spelled(rates, Rate::parse))?;
+        table.set("rate", &mut self.rate, rate)?;
         table.set("max_mtu", &mut self.max_mtu, |value| path_mtu(value).map(Some))?;
         table.set("active_mtu", &mut self.active_mtu, |value| path_mtu(value).map(Some))?;
         table.set("gid_table_len", &mut self.gid_table_len, |value| value.within(1..=MAX_TABLE_LEN))?;
@@ -201,4 +200,9 @@ fn path_mtu(value: Value) -> Result<Mtu> {
 pub fn roce_version(value: Value) -> Result<GidType> {
     let (v1, v2) = (GidType::RoceV1, GidType::RoceV2);
     value.choice(&[("v1", v1), ("v2", v2), ("roce v1", v1), ("roce v2", v2), ("ib/roce v1", v1)])
+}
+
+pub fn rate(value: Value) -> Result<Rate> {
+    let rates = "a rate that InfiniBand's widths and speeds can make, such as \"100 Gb/s\", \"HDR\" or \"1X EDR\"";
+    value.spelled(rates, Rate::parse)
 }

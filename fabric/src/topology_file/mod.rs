@@ -13,6 +13,7 @@ pub mod spelling;
 #[cfg(test)]
 mod tests;
 mod uniqueness;
+mod wiring;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -23,6 +24,7 @@ pub use cluster::{MAX_NODES, MAX_PORTS};
 pub use gids::{eui64, is_link_local};
 pub use hardware::Hardware;
 pub use limits::limit_maximum;
+pub use wiring::{MAX_CABLES, MAX_SWITCHES};
 
 use crate::topology::Topology;
 
@@ -48,8 +50,16 @@ pub fn load(spec: &str) -> Result<Topology, Error> {
     match fixture(spec) {
         Ok(fixture) if fixture.name == spec || !Path::new(spec).is_file() => parse(fixture.text, fixture.name),
         Err(unknown) if !spec.contains(['/', '.']) && !Path::new(spec).exists() => Err(unknown),
-        _ => parse(&decode(&read(spec)?, spec)?, spec),
+        _ => parse(&read_text(spec)?, spec),
     }
+}
+
+/// The text of a file that a user has saved.
+///
+/// # Errors
+/// If it can't be read, is too long, or is no text.
+pub fn read_text(path: &str) -> Result<String, Error> {
+    decode(&read(path)?, path)
 }
 
 /// Reads a topology from its text. `origin` names it in errors.
@@ -71,7 +81,7 @@ fn read(path: &str) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
         Ok(length) if length as u64 <= MAX_FILE_BYTES => Ok(bytes),
-        Ok(_) => Err(io::Error::other(format!("a topology file has at most {} MiB", MAX_FILE_BYTES >> 20))),
+        Ok(_) => Err(io::Error::other(format!("the file can have at most {} MiB", MAX_FILE_BYTES >> 20))),
         Err(error) => Err(error),
     }
     .map_err(|source| Error::Unreadable { path: path.to_owned(), source })

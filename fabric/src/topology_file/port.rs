@@ -140,6 +140,7 @@ pub fn build(table: Table, link: Link, card: &Hardware, at: Position, interfaces
         link,
         network: table.read("network", |value| value.name(63))?.unwrap_or_else(|| link.name().to_owned()),
         state,
+        disabled: false,
         guid,
         lid,
         reserved_lid: if link == Link::Infiniband && lid.0 >= 0xc000 { Lid(0) } else { lid },

@@ -49,6 +49,9 @@ pub fn same_word(a: &str, b: &str) -> bool {
     letters(a).eq(letters(b))
 }
 
+/// What [`is_name`] demands of the name of a node or a switch.
+pub const NAME_RULE: &str = "use 1 to 64 letters, digits, '_', '-' and '.', and start with neither '-' nor '.'";
+
 /// Whether `text` is a name of at most `most` bytes that is safe in a path and as a command's argument.
 pub fn is_name(text: &str, most: usize) -> bool {
     (1..=most).contains(&text.len())

@@ -1,5 +1,7 @@
 //! What topology files mean, how they may be spelled, and what is refused.
 
+mod wiring;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -53,7 +55,7 @@ fn every_file_in_sysfs_fixtures_is_built_in() {
 fn every_fixture_has_node1_and_node2() {
     for fixture in FIXTURES {
         let names: Vec<_> = load(fixture.name).unwrap().nodes.into_iter().map(|node| node.name).collect();
-        assert_eq!(names, ["node1", "node2"], "{}", fixture.name);
+        assert_eq!(names[..2], ["node1", "node2"], "{}", fixture.name);
     }
 }
 

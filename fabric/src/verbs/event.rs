@@ -14,8 +14,10 @@ super::coded! {
         PortErr = 10 => "PORT_ERR",
         LidChange = 11 => "LID_CHANGE",
         PkeyChange = 12 => "PKEY_CHANGE",
+        SmChange = 13 => "SM_CHANGE",
         SrqLimitReached = 15 => "SRQ_LIMIT_REACHED",
         QpLastWqeReached = 16 => "QP_LAST_WQE_REACHED",
+        ClientReregister = 17 => "CLIENT_REREGISTER",
         GidChange = 18 => "GID_CHANGE",
     }
 }

@@ -7,6 +7,7 @@ mod draft;
 pub mod host;
 pub(crate) mod live;
 mod models;
+mod subnet;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use host::Host;
+
+pub use subnet::capture_subnet;
 
 /// Where a host's description comes from.
 pub enum Source<'a> {

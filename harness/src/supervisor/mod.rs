@@ -1,5 +1,6 @@
 //! The supervisor: it plays kernel and subnet manager for one fabric.
 
+mod backlogs;
 mod explain;
 mod log;
 mod outlet;

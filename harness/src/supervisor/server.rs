@@ -17,6 +17,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, sockopt};
 use rustc_hash::FxHashMap;
 
+use super::backlogs::Backlogs;
 use super::replies::Replies;
 use super::throttle::Throttle;
 use super::trees::Trees;
@@ -52,6 +53,7 @@ pub struct Server {
     /// Closed to make room for a connection, which can then be told that there is none.
     spare: Option<OwnedFd>,
     replies: Replies,
+    backlogs: Backlogs,
     trees: Rc<RefCell<Trees>>,
     throttle: Throttle,
     emulator: Emulator,
@@ -75,6 +77,7 @@ impl Server {
             files: FxHashMap::default(),
             next_file: 0,
             replies,
+            backlogs: Backlogs::default(),
             trees,
             throttle,
             emulator,
@@ -104,6 +107,7 @@ impl Server {
             }
             self.emulator.tick(Instant::now());
             self.send_effects();
+            self.backlogs.retry();
             self.trees.borrow_mut().repair_if_due(Instant::now());
             // One more round takes in what the last processes sent before they ended.
             if stopping {
@@ -122,8 +126,12 @@ impl Server {
 
     fn until_deadline(&self) -> Option<Duration> {
         let now = Instant::now();
-        let deadlines =
-            [self.emulator.next_deadline(), self.trees.borrow().next_repair(), self.throttle.next_look(now)];
+        let deadlines = [
+            self.emulator.next_deadline(),
+            self.trees.borrow().next_repair(),
+            self.throttle.next_look(now),
+            self.backlogs.next_retry(now),
+        ];
         deadlines.into_iter().flatten().min().map(|deadline| deadline.saturating_duration_since(now))
     }
 
@@ -187,6 +195,10 @@ impl Server {
         while let Some(effect) = self.emulator.take_effect() {
             match effect {
                 Effect::Reply { ticket, reply, descriptors } => self.replies.send(ticket, &reply, &descriptors),
+                Effect::Message(file, message) => {
+                    let Some(socket) = self.files.get(&file) else { continue };
+                    self.backlogs.send(file, socket, message);
+                }
                 Effect::Wake(file) => {
                     let Some(socket) = self.files.get(&file) else { continue };
                     let _ = socket::send(socket.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
@@ -224,6 +236,7 @@ impl Server {
         }
         self.spare = self.spare.take().or_else(|| self.listener.try_clone().ok());
         self.replies.forget(file);
+        self.backlogs.forget(file);
         self.throttle.forget(file);
         self.emulator.disconnect(Instant::now(), file);
     }

@@ -5,10 +5,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use fabric::control::Traffic;
 use fabric::emulator::{Environment, Pipe, Record};
 use fabric::tap::Frame;
-use fabric::topology::{Device, Node, NodeId, Port, PortId, PortState};
+use fabric::topology::{Counters, Device, Node, NodeId, Port, PortId, PortState};
 use fabric::{VerbError, verb_error};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
@@ -92,8 +91,8 @@ impl Environment for Surroundings {
         (self.observer)(id, NodeChange::Crashed);
     }
 
-    fn show_counters(&mut self, node: &Node, port: PortId, traffic: Traffic) -> io::Result<()> {
+    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters) -> io::Result<()> {
         let Some(root) = self.trees.borrow().root(port.device.node, node) else { return Ok(()) };
-        sysfs::write_counters(node, port.device.index, port.number, traffic, &root)
+        sysfs::write_counters(node, port.device.index, port.number, counters, &root)
     }
 }

@@ -10,8 +10,7 @@ mod tree;
 use std::io;
 use std::path::Path;
 
-use fabric::control::Traffic;
-use fabric::topology::{Cdev, Node};
+use fabric::topology::{Cdev, Counter, Counters, Node};
 
 pub(crate) use pci::LINK_SPEEDS;
 use tree::Tree;
@@ -62,11 +61,11 @@ pub fn restore(states: &[Node], new: &Node, root: &Path) -> io::Result<()> {
 ///
 /// # Errors
 /// If a file can't be written. The error names it.
-pub fn write_counters(node: &Node, device: usize, port: u8, traffic: Traffic, root: &Path) -> io::Result<()> {
+pub fn write_counters(node: &Node, device: usize, port: u8, values: &Counters, root: &Path) -> io::Result<()> {
     let Some(device) = node.devices.get(device).filter(|device| device.present) else { return Ok(()) };
     let directory = root.join("sys").join(rdma::port_directory(device, port)).join("counters");
-    let mut counters = rdma::traffic_counters(traffic).into_iter();
-    counters.try_for_each(|(name, count)| tree::refresh(&directory.join(name), format!("{count}\n").as_bytes()))
+    let refresh = |it: &Counter| tree::refresh(&directory.join(it.name()), format!("{}\n", values[*it]).as_bytes());
+    Counter::ALL.iter().try_for_each(refresh)
 }
 
 fn sys(node: &Node) -> Tree {
@@ -84,6 +83,11 @@ fn dev(node: &Node) -> Tree {
     for (index, device) in node.devices.iter().enumerate() {
         if device.present && device.cdev != Cdev::Missing {
             tree.at("infiniband").foreign_link(format_args!("uverbs{index}"), "/dev/null");
+        }
+    }
+    for (name, device, _) in rdma::management_files(node) {
+        if device.cdev != Cdev::Missing {
+            tree.at("infiniband").foreign_link(name, "/dev/null");
         }
     }
     tree

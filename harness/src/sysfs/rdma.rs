@@ -1,8 +1,7 @@
 //! What the kernel's RDMA core shows: devices, ports, their tables and counters, and the character devices.
 
 use fabric::address::Gid;
-use fabric::control::Traffic;
-use fabric::topology::{Device, GidType, Link, LinkLayer, Node, NodeType, Port, PortState};
+use fabric::topology::{Counter, Device, GidType, Link, LinkLayer, Node, NodeId, NodeType, Port, PortState};
 
 use super::pci;
 use super::tree::{Directory, Tree};
@@ -10,31 +9,14 @@ use super::tree::{Directory, Tree};
 /// Opens, and then fails to read with EINVAL, as the attribute of an empty GID slot does.
 const UNREADABLE: &str = "/proc/self/ns/mnt";
 
-/// The counters that stay at zero.
-const IDLE_COUNTERS: [&str; 13] = [
-    "VL15_dropped",
-    "excessive_buffer_overrun_errors",
-    "link_downed",
-    "link_error_recovery",
-    "local_link_integrity_errors",
-    "port_rcv_constraint_errors",
-    "port_rcv_errors",
-    "port_rcv_remote_physical_errors",
-    "port_rcv_switch_relay_errors",
-    "port_xmit_constraint_errors",
-    "port_xmit_discards",
-    "port_xmit_wait",
-    "symbol_error",
-];
-
-/// The counters that follow traffic. InfiniBand counts data in words of four bytes, and pads to them.
-pub fn traffic_counters(traffic: Traffic) -> [(&'static str, u64); 4] {
-    [
-        ("port_xmit_data", traffic.tx_bytes.div_ceil(4)),
-        ("port_rcv_data", traffic.rx_bytes.div_ceil(4)),
-        ("port_xmit_packets", traffic.tx_packets),
-        ("port_rcv_packets", traffic.rx_packets),
-    ]
+/// Each `umadN` and `issmN`, with its device and its port's number.
+pub fn management_files(node: &Node) -> impl Iterator<Item = (String, &Device, u8)> {
+    node.management_ports(NodeId(0)).enumerate().flat_map(|(index, id)| {
+        let device = &node.devices[id.device.index];
+        let has_issm = device.port(id.number).is_some_and(|port| device.is_managed(port));
+        let kinds = ["umad"].into_iter().chain(has_issm.then_some("issm")).filter(|_| device.present);
+        kinds.map(move |kind| (format!("{kind}{index}"), device, id.number))
+    })
 }
 
 fn device_directory(device: &Device) -> String {
@@ -58,6 +40,14 @@ pub fn add(tree: &mut Tree, node: &Node) {
             .text("ibdev", &device.name)
             .text("abi_version", device.identity.uverbs_abi);
         add_device(tree, device);
+    }
+    for (name, device, port) in management_files(node) {
+        let card = pci::directory(device);
+        character_device(tree, &format!("{card}/infiniband_mad"), &name)
+            .join_class("infiniband_mad")
+            .link("device", &card)
+            .text("ibdev", &device.name)
+            .text("port", port);
     }
 }
 
@@ -106,6 +96,7 @@ fn add_port(tree: &mut Tree, path: &str, port: &Port, link_layer: LinkLayer) {
     let state = match port.state {
         PortState::Down => "DOWN",
         PortState::Init => "INIT",
+        PortState::Armed => "ARMED",
         PortState::Active => "ACTIVE",
     };
     let phys_state = match port.phys_state() {
@@ -130,8 +121,8 @@ fn add_port(tree: &mut Tree, path: &str, port: &Port, link_layer: LinkLayer) {
         .text("cap_mask", format_args!("{:#010x}", port.cap_flags));
 
     let mut counters = tree.at(format_args!("{path}/counters"));
-    for name in IDLE_COUNTERS.into_iter().chain(traffic_counters(Traffic::default()).map(|(name, _)| name)) {
-        counters.text(name, 0);
+    for counter in Counter::ALL {
+        counters.text(counter.name(), 0);
     }
     if port.pkey_table_len > 0 {
         let mut pkeys = tree.at(format_args!("{path}/pkeys"));

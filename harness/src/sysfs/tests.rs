@@ -86,12 +86,14 @@ fn each_update_leaves_the_tree_of_a_fresh_rendering() {
 }
 
 #[test]
-fn counters_count_words_and_change_alone() {
+fn counters_change_alone() {
     let node = first_node("ib-pair");
     let root = rendered(&node);
     let before = snapshot(root.path());
-    let traffic = Traffic { tx_bytes: 4096, rx_bytes: 0, tx_packets: 3, rx_packets: 0 };
-    write_counters(&node, 0, 1, traffic, root.path()).unwrap();
+    let mut counters = Counters::default();
+    counters.add(Counter::XmitData, 1024);
+    counters.add(Counter::XmitPackets, 3);
+    write_counters(&node, 0, 1, &counters, root.path()).unwrap();
     let changed = snapshot(root.path()).into_iter().filter(|(path, content)| before.get(path) != Some(content));
     let changed: Vec<_> =
         changed.map(|(path, content)| format!("{} {content}", path.file_name().unwrap().display())).collect();

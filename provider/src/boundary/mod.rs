@@ -2,4 +2,5 @@
 
 pub mod netlink;
 pub mod rdma_cm;
+pub mod umad;
 pub mod uverbs;

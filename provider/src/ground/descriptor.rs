@@ -16,9 +16,11 @@ pub enum Role {
     RdmaCm,
     RdmaNetlink,
     RouteNetlink,
+    /// `umadN` or `issmN`.
+    Umad,
 }
 
-const ROLES: [Role; 4] = [Role::Uverbs, Role::RdmaCm, Role::RdmaNetlink, Role::RouteNetlink];
+const ROLES: [Role; 5] = [Role::Uverbs, Role::RdmaCm, Role::RdmaNetlink, Role::RouteNetlink, Role::Umad];
 
 /// A number that a socket carries for the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,7 +145,7 @@ impl Role {
 
     /// Whether the socket stands in for a file in `/dev/infiniband`.
     pub fn is_device(self) -> bool {
-        matches!(self, Self::Uverbs | Self::RdmaCm)
+        matches!(self, Self::Uverbs | Self::RdmaCm | Self::Umad)
     }
 }
 

@@ -20,19 +20,36 @@ const RDMA_IOCTL_TYPE: c_ulong = 0x1b;
 unsafe extern "C-unwind" {
     fn recv(fd: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
     fn pthread_testcancel();
+    fn usleep(microseconds: u32) -> c_int;
 }
 
 /// The device file that has this name in `/dev/infiniband`.
 pub fn named(name: &[u8]) -> Option<FileKind> {
-    match name.strip_prefix(b"uverbs") {
-        Some(number) => str::from_utf8(number).ok()?.parse().ok().map(FileKind::Uverbs),
-        None => (name == b"rdma_cm").then_some(FileKind::RdmaCm),
-    }
+    let numbered = |prefix: &str| str::from_utf8(name.strip_prefix(prefix.as_bytes())?).ok()?.parse().ok();
+    let management = || numbered("umad").map(FileKind::Umad).or_else(|| numbered("issm").map(FileKind::Issm));
+    numbered("uverbs").map(FileKind::Uverbs).or_else(management).or((name == b"rdma_cm").then_some(FileKind::RdmaCm))
 }
 
 /// Opens a device file with the flags of `open`.
 pub fn open(kind: FileKind, flags: c_int) -> c_int {
-    let opened = serve(|| {
+    let errno = Errno::last_raw();
+    loop {
+        match try_open(kind, flags) {
+            // Another subnet manager has the port. A signal ends the wait, as it does on Linux.
+            Err(libc::EAGAIN) if matches!(kind, FileKind::Issm(_)) && flags & libc::O_NONBLOCK == 0 => {
+                // SAFETY: the call takes no pointer.
+                if unsafe { usleep(10_000) } != 0 {
+                    return -1;
+                }
+                Errno::set_raw(errno);
+            }
+            opened => return opened.unwrap_or(-1),
+        }
+    }
+}
+
+fn try_open(kind: FileKind, flags: c_int) -> Result<c_int, c_int> {
+    serve(|| {
         let node = membership::current().ok_or_else(|| verb_error!(ENODEV, "the process has left its fabric"))?;
         let file = node.open(kind)?.0;
         let refused = |errno| VerbError::system("setting a device file's flags", errno);
@@ -43,11 +60,15 @@ pub fn open(kind: FileKind, flags: c_int) -> c_int {
             fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(refused)?;
         }
         let fd = file.into_raw_fd();
-        if kind == FileKind::RdmaCm { Role::RdmaCm } else { Role::Uverbs }.assign(fd);
+        let role = match kind {
+            FileKind::RdmaCm => Role::RdmaCm,
+            FileKind::Umad(_) | FileKind::Issm(_) => Role::Umad,
+            _ => Role::Uverbs,
+        };
+        role.assign(fd);
         credentials::mark(fd);
         Ok(fd)
-    });
-    opened.unwrap_or(-1)
+    })
 }
 
 /// Serves a `write` to a descriptor that has a role.
@@ -73,7 +94,11 @@ unsafe fn command(role: Role, fd: c_int, buffer: *const c_void, length: usize) -
             let _ = serve(|| control::call(file, &Request::Cm(cm::Command::Foreign)));
             return fail(libc::EACCES);
         }
-        let handler = if role == Role::Uverbs { boundary::uverbs::write } else { boundary::rdma_cm::write };
+        let handler = match role {
+            Role::Uverbs => boundary::uverbs::write,
+            Role::Umad => boundary::umad::write,
+            _ => boundary::rdma_cm::write,
+        };
         loop {
             match serve(|| handler(file, command)) {
                 Ok(written) => return written as isize,
@@ -93,15 +118,41 @@ unsafe fn command(role: Role, fd: c_int, buffer: *const c_void, length: usize) -
     }
 }
 
+/// # Safety
+/// The arguments are those of a call to `read` on a `umad` file.
+#[cold]
+unsafe fn read_datagram(fd: c_int, buffer: *mut c_void, length: usize) -> isize {
+    if buffer.is_null() {
+        return fail(libc::EFAULT);
+    }
+    // SAFETY: the descriptor is open, and the buffer is the caller's promise.
+    unsafe {
+        loop {
+            let size = recv(fd, buffer, 0, libc::MSG_PEEK | libc::MSG_TRUNC);
+            if size < 0 {
+                return -1;
+            }
+            let (file, buffer) = (BorrowedFd::borrow_raw(fd), std::slice::from_raw_parts_mut(buffer.cast(), length));
+            match serve(|| boundary::umad::read(file, size as usize, buffer)) {
+                Err(libc::EAGAIN) => {}
+                result => return result.map_or(-1, |length| length as isize),
+            }
+        }
+    }
+}
+
 /// Reads through `read`, and turns the end of a context's event file into the event that reports a dead device.
 ///
 /// # Safety
 /// The arguments are those of a call to `read`.
 #[inline]
 unsafe fn reading(fd: c_int, buffer: *mut c_void, length: usize, read: impl FnOnce() -> isize) -> isize {
-    // The device files have no `read`, whereas their sockets would wait for ever.
-    if Role::of(fd).is_some_and(Role::is_device) {
-        return fail(libc::EINVAL);
+    match Role::of(fd) {
+        // SAFETY: the caller's promise.
+        Some(Role::Umad) => return unsafe { read_datagram(fd, buffer, length) },
+        // The other device files have no `read`, whereas their sockets would wait for ever.
+        Some(role) if role.is_device() => return fail(libc::EINVAL),
+        _ => {}
     }
     let result = read();
     if result != 0 || length != size_of::<sys::ib_uverbs_async_event_desc>() || buffer.is_null() {
@@ -126,10 +177,11 @@ interpose! {
         |next| reading(fd, buffer, length, || next(fd, buffer, length, room));
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |next| {
         let is_rdma = (request >> 8) & 0xff == RDMA_IOCTL_TYPE && setting::in_fabric();
-        if is_rdma && Role::ask_kernel(fd) == Some(Role::Uverbs) {
-            serve(|| boundary::uverbs::ioctl(BorrowedFd::borrow_raw(fd), request, argument)).map_or(-1, |()| 0)
-        } else {
-            ifreq::answer(fd, request, argument).unwrap_or_else(|| next(fd, request, argument))
-        }
+        let handler = match is_rdma.then(|| Role::ask_kernel(fd)).flatten() {
+            Some(Role::Uverbs) => boundary::uverbs::ioctl,
+            Some(Role::Umad) => boundary::umad::ioctl,
+            _ => return ifreq::answer(fd, request, argument).unwrap_or_else(|| next(fd, request, argument)),
+        };
+        serve(|| handler(BorrowedFd::borrow_raw(fd), request, argument)).map_or(-1, |()| 0)
     };
 }

@@ -71,13 +71,13 @@ fn by_socket(
     }
 }
 
-/// `None` if no slot comes free.
-fn by_mailbox(connection: BorrowedFd<'_>, request: &Request, mailbox: &Mailbox) -> Option<Answer> {
+/// `None` if no slot comes free in time.
+fn by_mailbox(connection: BorrowedFd<'_>, request: &Request, mailbox: &Mailbox, patience: Duration) -> Option<Answer> {
     let (site, start) = (CallSite::if_wanted(), Instant::now());
     let claim = loop {
         match mailbox.claim() {
             Some(claim) => break claim,
-            None if start.elapsed() < SLOT_PATIENCE => std::thread::sleep(Duration::from_millis(1)),
+            None if start.elapsed() < patience => std::thread::sleep(Duration::from_millis(1)),
             None => return None,
         }
     };
@@ -116,10 +116,18 @@ pub fn call(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, Verb
     match by_socket(connection, request, &[]) {
         Ok((answer, _)) => answer,
         Err(Failure::Broken(error)) => Err(error),
-        Err(Failure::Unserved(error)) => {
-            MAILBOX.get().and_then(|mailbox| by_mailbox(connection, request, mailbox)).unwrap_or(Err(error))
-        }
+        Err(Failure::Unserved(error)) => MAILBOX
+            .get()
+            .and_then(|mailbox| by_mailbox(connection, request, mailbox, SLOT_PATIENCE))
+            .unwrap_or(Err(error)),
     }
+}
+
+/// As [`call`], and faster, for a request whose reply is short and comes at once.
+pub fn call_briefly(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, VerbError> {
+    let _uncancellable = Uncancellable::new();
+    let answer = MAILBOX.get().and_then(|mailbox| by_mailbox(connection, request, mailbox, Duration::ZERO));
+    answer.unwrap_or_else(|| call(connection, request))
 }
 
 /// Sends a request that gets no reply.

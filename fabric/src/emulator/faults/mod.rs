@@ -10,8 +10,8 @@ pub use rules::Rules;
 use rustc_hash::FxHashSet;
 pub use schedule::Action;
 use schedule::Planned;
-pub use setting::Consequence;
-use setting::{Changer, Setting};
+use setting::Setting;
+pub use setting::{Changer, Consequence};
 
 use crate::VerbError;
 use crate::fault::{self, Fault};
@@ -71,7 +71,7 @@ impl Faults {
         action: Action,
         text: &str,
     ) -> Result<Vec<Consequence>, VerbError> {
-        let mut changer = Changer { network, consequences: Vec::new() };
+        let mut changer = Changer::new(network);
         match action {
             Action::Start(plan) => {
                 setting::check(changer.network.topology(), &plan.fault)?;
@@ -89,6 +89,12 @@ impl Faults {
     fn start(&mut self, changer: &mut Changer<'_>, fault: Fault) -> Option<Setting> {
         let setting = match fault {
             Fault::Link(port, up) => Setting::State(port, if up { PortState::Active } else { PortState::Down }),
+            Fault::Switch(switch, is_on) => Setting::Powered(switch, is_on),
+            Fault::Degrade(end, left) => Setting::Abilities(end, left),
+            Fault::Count(end, counter, amount) => {
+                changer.network.count(end, counter, amount);
+                return None;
+            }
             Fault::Device(device, present) => Setting::Present(device, present),
             Fault::Lid(port, lid) => Setting::Lid(port, lid),
             Fault::Gid(id, index, gid) => {

@@ -5,14 +5,17 @@ use std::mem::{discriminant, replace};
 use super::rules::RuleId;
 use crate::address::{Lid, Pkey};
 use crate::fault::Fault;
-use crate::network::{Network, Partition};
-use crate::topology::{DeviceId, GidEntry, Link, Node, NodeId, Port, PortId, PortState, Topology};
+use crate::network::{Managed, Network, Partition};
+use crate::subnet::{Abilities, Parted, Subnets};
+use crate::topology::{Counter, DeviceId, End, GidEntry, Node, NodeId, Port, PortId, PortState, SwitchId, Topology};
 use crate::verbs::AsyncEvent;
 use crate::{VerbError, require};
 
 /// One thing that faults change, with a value for it. Setting the value that it had ends a fault.
 pub enum Setting {
-    State(PortId, PortState),
+    State(End, PortState),
+    Powered(SwitchId, bool),
+    Abilities(End, Abilities),
     Present(DeviceId, bool),
     Lid(PortId, Lid),
     Gid(PortId, usize, Option<GidEntry>),
@@ -36,7 +39,9 @@ impl Setting {
         use Setting::*;
         discriminant(self) == discriminant(other)
             && match (self, other) {
-                (State(a, _) | Lid(a, _), State(b, _) | Lid(b, _)) => a == b,
+                (State(a, _) | Abilities(a, _), State(b, _) | Abilities(b, _)) => a == b,
+                (Powered(a, _), Powered(b, _)) => a == b,
+                (Lid(a, _), Lid(b, _)) => a == b,
                 (Gid(a, i, _) | Pkey(a, i, _), Gid(b, j, _) | Pkey(b, j, _)) => (a, i) == (b, j),
                 (Present(a, _), Present(b, _)) => a == b,
                 (Crashed(a, _), Crashed(b, _)) => a == b,
@@ -50,23 +55,66 @@ impl Setting {
 pub struct Changer<'a> {
     pub network: &'a mut Network,
     pub consequences: Vec<Consequence>,
+    /// Whether the switches no longer take some packets where they did, and whether they may take more.
+    pub has_cut_off: bool,
+    pub has_rerouted: bool,
 }
 
-impl Changer<'_> {
+impl<'a> Changer<'a> {
+    pub fn new(network: &'a mut Network) -> Self {
+        Self { network, consequences: Vec::new(), has_cut_off: false, has_rerouted: false }
+    }
+
+    /// Lets `change` work on the InfiniBand subnets.
+    pub fn manage<T>(&mut self, change: impl FnOnce(&mut Subnets, &mut Topology, Parted<'_>) -> T) -> T {
+        let (result, Managed { nodes, events, has_cut_off, has_rerouted }) = self.network.manage(change);
+        self.consequences.extend(nodes.into_iter().map(|(id, old)| Consequence::NodeChanged(id, Box::new(old))));
+        self.consequences.extend(events.into_iter().map(|(port, event)| Consequence::PortEvent(port, event)));
+        self.has_cut_off |= has_cut_off;
+        self.has_rerouted |= has_rerouted;
+        result
+    }
+
+    /// A port has power while its device is present and its node has not crashed.
+    fn follow_power(&mut self, node: NodeId) {
+        let is_running = !self.network.has_crashed(node);
+        self.manage(|subnets, topology, _| {
+            for port in Vec::from_iter(topology.node(node).port_ids(node)) {
+                subnets.power_port(topology, port, is_running && topology.device(port.device).present);
+            }
+        });
+    }
+
     /// Makes a change, and gives the setting that it replaced. Rules are not the network's, and are left alone.
     pub fn set(&mut self, setting: Setting) -> Setting {
         match setting {
-            Setting::State(id, state) => Setting::State(id, self.set_state(id, state)),
+            Setting::State(End::Host(id), state) if !self.network.is_managed(id) => {
+                Setting::State(End::Host(id), self.set_unmanaged_state(id, state))
+            }
+            Setting::State(end, state) => {
+                Setting::State(end, self.manage(|all, topology, _| all.allow(topology, end, state)))
+            }
+            Setting::Powered(id, on) => {
+                Setting::Powered(id, self.manage(|all, topology, _| all.power_switch(topology, id, on)))
+            }
+            Setting::Abilities(end, left) => {
+                Setting::Abilities(end, self.manage(|all, topology, _| all.impair(topology, end, left)))
+            }
             Setting::Present(id, present) => {
                 let (old, _) =
                     self.change_node(id.node, |topology| replace(&mut topology.device_mut(id).present, present));
                 self.consequences.extend((old && !present).then_some(Consequence::Removed(id)));
+                self.follow_power(id.node);
                 Setting::Present(id, old)
             }
-            Setting::Lid(id, lid) => self.change_port(id, Some(AsyncEvent::LidChange), |port| {
-                port.lid = if port.lid == Lid(0) { port.lid } else { lid };
-                Setting::Lid(id, replace(&mut port.reserved_lid, lid))
-            }),
+            Setting::Lid(id, lid) => {
+                let old = self.change_port(id, Some(AsyncEvent::LidChange), |port| {
+                    port.lid = if port.lid == Lid(0) { port.lid } else { lid };
+                    replace(&mut port.reserved_lid, lid)
+                });
+                self.manage(|subnets, topology, _| subnets.readdress(topology, id));
+                Setting::Lid(id, old)
+            }
             Setting::Gid(id, index, entry) => self.change_port(id, Some(AsyncEvent::GidChange), |port| {
                 Setting::Gid(id, index, set_slot(&mut port.gids, index, entry))
             }),
@@ -75,7 +123,9 @@ impl Changer<'_> {
             }),
             Setting::Crashed(node, crashed) => {
                 self.consequences.extend(crashed.then_some(Consequence::Crashed(node)));
-                Setting::Crashed(node, self.network.set_crashed(node, crashed))
+                let old = self.network.set_crashed(node, crashed);
+                self.follow_power(node);
+                Setting::Crashed(node, old)
             }
             Setting::Parted(sides, parted) => {
                 let old = self.network.set_parted(&sides, parted);
@@ -99,25 +149,14 @@ impl Changer<'_> {
         result
     }
 
-    fn set_state(&mut self, id: PortId, state: PortState) -> PortState {
-        let (topology, port) = (self.network.topology(), self.network.topology().port(id));
-        let neighbours = topology.ports().filter(|(_, other)| other.network == port.network);
-        let manager = neighbours.map(|(_, other)| other.sm_lid).find(|lid| *lid != Lid(0));
-        let event = match (port.state, state) {
+    fn set_unmanaged_state(&mut self, id: PortId, state: PortState) -> PortState {
+        let event = match (self.network.topology().port(id).state, state) {
             (_, PortState::Active) => Some(AsyncEvent::PortActive),
             (PortState::Active, _) => Some(AsyncEvent::PortErr),
             _ => None,
         };
-        self.change_port(id, event, |port| {
-            match state {
-                PortState::Active if port.link == Link::Infiniband && port.lid == Lid(0) => {
-                    (port.lid, port.sm_lid) = (port.reserved_lid, manager.unwrap_or(port.reserved_lid));
-                }
-                PortState::Init => (port.lid, port.sm_lid) = (Lid(0), Lid(0)),
-                _ => {}
-            }
-            replace(&mut port.state, state)
-        })
+        self.network.count(End::Host(id), Counter::LinkDowned, (event == Some(AsyncEvent::PortErr)).into());
+        self.change_port(id, event, |port| replace(&mut port.state, state))
     }
 }
 

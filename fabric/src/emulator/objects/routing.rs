@@ -236,6 +236,8 @@ impl Objects {
         let grh = source.zip(av.grh).map(|(source, route)| GrhSpec { source: source.gid, kind: source.kind, route });
         let path_bits = |lmc: u8| (1u16 << lmc.min(7)) - 1;
         let infiniband = from.link == Link::Infiniband;
+        let slid =
+            if infiniband { Lid(from.lid.0 | u16::from(av.src_path_bits) & path_bits(from.lmc)) } else { Lid(0) };
         Ok(RouteSpec {
             epoch: self.board.epoch(),
             own_stamp: qp.stamp,
@@ -255,7 +257,7 @@ impl Objects {
             inbox,
             max_length,
             mtu,
-            slid: if infiniband { Lid(from.lid.0 | u16::from(av.src_path_bits) & path_bits(from.lmc)) } else { Lid(0) },
+            slid,
             sl: grh.and_then(|grh| grh.packet_type()).unwrap_or(if infiniband { av.sl & 0xf } else { 0 }),
             dlid_path_bits: if infiniband && !av.dlid.is_multicast() {
                 (av.dlid.0 & path_bits(to.lmc)) as u8
@@ -263,8 +265,8 @@ impl Objects {
                 0
             },
             grh,
-            own_port: network.port_index(qp.port()),
-            peer_port: network.port_index(responder.port()),
+            own_port: network.meter(qp.port(), av.dlid),
+            peer_port: network.meter(responder.port(), slid),
             device: network.device_index(responder.device),
         })
     }

@@ -15,7 +15,7 @@ use crate::address::Key;
 use crate::engine::Sender;
 use crate::ids::{AhId, Handle, Id, MrId, QpId};
 use crate::network::Network;
-use crate::shm::{Board, ContextId, Posted, ReceiveQueue, Span};
+use crate::shm::{ContextId, Posted, ReceiveQueue, Span};
 use crate::verbs::{Access, PathId, QpState, SendFlags, Sge, Transport, Work};
 
 /// The lines of each kind that a report keeps.
@@ -80,7 +80,6 @@ fn receive_with(queue: &ReceiveQueue, key: Key) -> Option<u64> {
 /// The checks, and what they have found.
 pub struct Strict {
     enabled: bool,
-    board: Board,
     journal: Journal,
     unpolled: FxHashMap<QpId, VecDeque<Unpolled>>,
     misuse: Vec<String>,
@@ -88,8 +87,8 @@ pub struct Strict {
 }
 
 impl Strict {
-    pub fn new(enabled: bool, board: Board, journal: Journal) -> Self {
-        Self { enabled, board, journal, unpolled: FxHashMap::default(), misuse: Vec::new(), leaks: Vec::new() }
+    pub fn new(enabled: bool, journal: Journal) -> Self {
+        Self { enabled, journal, unpolled: FxHashMap::default(), misuse: Vec::new(), leaks: Vec::new() }
     }
 
     pub fn add_to(self, report: &mut Report) {
@@ -113,9 +112,9 @@ impl Strict {
         self.unpolled.remove(&qp_id);
     }
 
-    fn packets_heard(&self, objects: &Objects, network: &Network, qp_id: QpId) -> u64 {
+    fn packets_heard(objects: &Objects, network: &Network, qp_id: QpId) -> u64 {
         let ports = network.topology().ports_of(objects.qp(qp_id).device.node);
-        ports.map(|(port, _)| self.board.traffic(network.port_index(port)).rx_packets).sum()
+        ports.map(|(port, _)| network.traffic(port).rx_packets).sum()
     }
 
     /// Reports a request whose bytes now have another digest.
@@ -136,7 +135,7 @@ impl Strict {
         let posted = self.journal.sites().posted(qp_id, request.position).after("; posted");
         if request.is_signalled() {
             self.accuse(qp, &format!("{buffer} changed before its completion was polled{posted}"));
-        } else if request.heard == self.packets_heard(objects, network, qp_id) {
+        } else if request.heard == Self::packets_heard(objects, network, qp_id) {
             // Any packet since might have been the peer's answer, which proves that the request has ended.
             self.accuse(
                 qp,
@@ -167,7 +166,7 @@ impl Strict {
             length: request.length(),
             digest: if work.opcode.fetches() || awaits_answer { None } else { digest(sender, &list) },
             list,
-            heard: self.packets_heard(objects, network, qp_id),
+            heard: Self::packets_heard(objects, network, qp_id),
         };
         let earlier = self.unpolled.entry(qp_id).or_default();
         let overtaken = fence::find(&unpolled, earlier).map(|(earlier, how)| (earlier.work, earlier.position, how));

@@ -33,7 +33,7 @@ impl Environment for Nowhere {
 
     fn node_crashed(&mut self, _: NodeId) {}
 
-    fn show_counters(&mut self, _: &Node, _: PortId, _: Traffic) -> io::Result<()> {
+    fn show_counters(&mut self, _: &Node, _: PortId, _: &crate::topology::Counters) -> io::Result<()> {
         Ok(())
     }
 

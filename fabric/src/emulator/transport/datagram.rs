@@ -9,6 +9,7 @@ use crate::engine::{Route, Sender, Stall};
 use crate::ids::QpId;
 use crate::shm::Posted;
 use crate::tap::{Content, Frame};
+use crate::topology::{Counter, End};
 use crate::verbs::Work;
 
 /// How long a reordered datagram waits for another to overtake it.
@@ -27,7 +28,12 @@ impl Turn<'_> {
         let recipients = if let Some(stalled) = &mut self.progress(qp_id).stalled {
             Ok(std::mem::take(&mut stalled.remaining))
         } else {
-            self.count_sent(qp_id, length, 1);
+            let qp = self.objects.qp(qp_id);
+            let av = self.objects.address_of(qp, work.destination).unwrap_or_default();
+            self.count_sent(qp_id, av.dlid, length, 1);
+            if av.is_multicast() {
+                self.network.count(End::Host(qp.port()), Counter::MulticastXmitPackets, 1);
+            }
             let is_lost = self.rules.loses(device);
             if !is_lost {
                 self.capture_datagram(qp_id, sender, work);
@@ -87,6 +93,14 @@ impl Turn<'_> {
             };
             match self.queues.engine.deliver(sender, &route, work, None) {
                 Ok(()) => {
+                    if self
+                        .objects
+                        .address_of(self.objects.qp(qp_id), work.destination)
+                        .is_ok_and(|av| av.is_multicast())
+                    {
+                        let port = self.objects.qp(responder).port();
+                        self.network.count(End::Host(port), Counter::MulticastRcvPackets, 1);
+                    }
                     self.report_misuse(qp_id, work);
                     self.record_receive(responder, "");
                 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Turn;
 use super::verdict::status_of;
+use crate::address::Lid;
 use crate::emulator::grace::backoff;
 use crate::emulator::objects::Revocation;
 use crate::engine::{Engine, Route, Sender, Stall, packets};
@@ -186,7 +187,8 @@ impl Turn<'_> {
 
     /// An unreliable connection has lost a message.
     pub(super) fn drop_message(&mut self, qp_id: QpId, work: &Work, length: u64, cause: &str) {
-        self.count_sent(qp_id, length, packets(length, self.objects.qp(qp_id).path_mtu()));
+        let qp = self.objects.qp(qp_id);
+        self.count_sent(qp_id, qp.attrs.av.dlid, length, packets(length, qp.path_mtu()));
         self.queues.journal.dropped(self.objects.subject(qp_id), work, cause);
     }
 
@@ -247,10 +249,10 @@ impl Turn<'_> {
         age
     }
 
-    pub(super) fn count_sent(&self, qp_id: QpId, bytes: u64, packets: u32) {
+    pub(super) fn count_sent(&self, qp_id: QpId, dlid: Lid, bytes: u64, packets: u32) {
         let port = self.objects.qp(qp_id).port();
         if self.network.check_up(port).is_ok() {
-            self.queues.board.count_sent(self.network.port_index(port), bytes, packets);
+            self.queues.board.count_sent(self.network.meter(port, dlid), bytes, packets);
         }
     }
 
@@ -284,7 +286,10 @@ impl Turn<'_> {
     ) -> Step {
         self.publish_late(true);
         self.objects.fail_send_queue(qp_id, &format!("a request ended with {status}"));
-        self.complete(qp_id, sender, request, Err((status, cause)))
+        let step = self.complete(qp_id, sender, request, Err((status, cause)));
+        // No flush of the receive queue may overtake its cause.
+        self.publish_late(true);
+        step
     }
 
     pub(super) fn fail_responder(&mut self, responder: QpId, requester: QpId, event: Option<AsyncEvent>, cause: &str) {
