@@ -11,7 +11,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
 use crate::address::Gid;
-use crate::topology::{InterfaceAddress, Node, Topology};
+use crate::topology::{InterfaceAddress, Netdev, Node, Topology, is_link_local};
 
 /// The table of aliases, in the fabric's directory.
 pub const TABLE_NAME: &str = "aliases";
@@ -23,17 +23,31 @@ const FIRST_ALIAS: u32 = Ipv4Addr::new(127, 2, 0, 0).to_bits();
 const BLOCK_SIZE: u32 = 1 << 14;
 const BLOCK_COUNT: u32 = (Ipv4Addr::new(127, 255, 0, 0).to_bits() - FIRST_ALIAS) / BLOCK_SIZE;
 
-/// An entry is the address, its prefix length, the alias, the interface's index, and the node's name as a C string.
-const ENTRY_SIZE: usize = 16 + 1 + 4 + 4 + 65;
+/// An entry is the address, its prefix length, the alias, the interface's index, whether that has a gateway, and
+/// the node's name as a C string.
+const ENTRY_SIZE: usize = 16 + 1 + 4 + 4 + 1 + 65;
 
 /// One address of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry<'a>(&'a [u8; ENTRY_SIZE]);
 
 impl<'a> Entry<'a> {
-    fn encode(node: &str, ifindex: u32, address: InterfaceAddress, alias: Ipv4Addr) -> impl Iterator<Item = u8> {
+    fn encode(
+        node: &str,
+        netdev: Option<&Netdev>,
+        address: InterfaceAddress,
+        alias: Ipv4Addr,
+    ) -> impl Iterator<Item = u8> {
         let fixed = Gid::from_ip(address.address).0.into_iter().chain([address.prefix_len]).chain(alias.octets());
-        fixed.chain(ifindex.to_ne_bytes()).chain(node.bytes().take(64)).chain(std::iter::repeat(0)).take(ENTRY_SIZE)
+        let is_routed = !is_link_local(address.address)
+            && netdev.iter().flat_map(|it| &it.routes).any(|route| route.via.is_some_and(|via| address.contains(via)));
+        let ifindex = netdev.map_or(0, |netdev| netdev.ifindex);
+        fixed
+            .chain(ifindex.to_ne_bytes())
+            .chain([is_routed.into()])
+            .chain(node.bytes().take(64))
+            .chain(std::iter::repeat(0))
+            .take(ENTRY_SIZE)
     }
 
     /// The address that programs see.
@@ -58,12 +72,17 @@ impl<'a> Entry<'a> {
 
     /// The name of the node.
     pub fn node(self) -> &'a CStr {
-        CStr::from_bytes_until_nul(&self.0[25..]).unwrap_or_default()
+        CStr::from_bytes_until_nul(&self.0[26..]).unwrap_or_default()
     }
 
     /// Whether the entry stands for all addresses of its node.
     pub fn is_wildcard(self) -> bool {
         self.address().is_unspecified()
+    }
+
+    /// Whether its subnet has a gateway. Routers join all such subnets of one IP version.
+    pub fn is_routed(self) -> bool {
+        self.0[25] != 0
     }
 
     /// Whether `other` is in this address's subnet.
@@ -110,10 +129,12 @@ impl<'a> Table<'a> {
         self.entries().any(|entry| entry.is_next_to(address))
     }
 
-    /// The address that a node with these entries uses to talk to `peer`: the same, one in its subnet, or the first.
+    /// The address that a node with these entries uses to talk to `peer`: the same, one in its subnet, one with
+    /// a gateway, or the first.
     pub fn facing(self, peer: IpAddr) -> Option<Entry<'a>> {
+        let is_remote = !peer.is_unspecified() && !peer.is_loopback();
         let usable = self.entries().filter(|entry| !entry.is_wildcard() && entry.address().is_ipv4() == peer.is_ipv4());
-        usable.min_by_key(|entry| (entry.address() != peer, !entry.is_next_to(peer)))
+        usable.min_by_key(|entry| (entry.address() != peer, !entry.is_next_to(peer), is_remote && !entry.is_routed()))
     }
 }
 
@@ -147,13 +168,12 @@ pub fn reserve(directory: &Path, topology: &Topology) -> io::Result<Reservation>
     Err(io::Error::other(format!("{BLOCK_COUNT} fabrics are running, which leaves no loopback addresses for another")))
 }
 
-/// A node's addresses, each with the index of its interface.
-fn addresses(node: &Node) -> impl Iterator<Item = (u32, InterfaceAddress)> {
+/// A node's addresses, each with its interface.
+fn addresses(node: &Node) -> impl Iterator<Item = (Option<&Netdev>, InterfaceAddress)> {
     let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-    let ports = node.devices.iter().flat_map(|device| &device.ports).filter_map(|port| port.netdev.as_ref());
-    let netdevs = [&node.management].into_iter().chain(ports);
-    let assigned = netdevs.flat_map(|netdev| netdev.addresses.iter().map(|address| (netdev.ifindex, *address)));
-    wildcards.map(|address| (0, InterfaceAddress { address, prefix_len: 0 })).into_iter().chain(assigned)
+    let netdevs = [&node.management].into_iter().chain(node.port_netdevs());
+    let assigned = netdevs.flat_map(|netdev| netdev.addresses.iter().map(move |address| (Some(netdev), *address)));
+    wildcards.map(|address| (None, InterfaceAddress { address, prefix_len: 0 })).into_iter().chain(assigned)
 }
 
 fn encode(topology: &Topology, first_alias: u32) -> io::Result<Vec<u8>> {
@@ -164,5 +184,5 @@ fn encode(topology: &Topology, first_alias: u32) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(cause));
     }
     let entries = all().zip((first_alias..).map(Ipv4Addr::from_bits));
-    Ok(entries.flat_map(|((node, (ifindex, address)), alias)| Entry::encode(node, ifindex, address, alias)).collect())
+    Ok(entries.flat_map(|((node, (netdev, address)), alias)| Entry::encode(node, netdev, address, alias)).collect())
 }

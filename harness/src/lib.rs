@@ -7,6 +7,7 @@ pub mod hang;
 mod memlock;
 pub mod nodes;
 pub mod probe;
+mod rtnetlink;
 pub mod supervisor;
 pub mod sweep;
 pub mod symbols;

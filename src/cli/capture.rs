@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use fabric::topology_file;
 use harness::capture::{self, Capture, Source};
 
-/// Print this host, or a copy of a host's sysfs, as a topology that replays it
+/// Print this host, a copy of a host's sysfs or its pasted `ibv_devinfo` as a topology that replays it
 ///
 /// It only reads. What it had to default or to leave out is noted on stderr, and in comments.
 #[derive(clap::Args)]
@@ -15,8 +15,8 @@ pub struct Args {
     /// Read this copy of /sys, whole or partial, instead of the running host
     #[arg(long, value_name = "DIR")]
     sysfs: Option<PathBuf>,
-    /// The output of `ibv_devinfo -v` on the copy's host, for the limits and MTUs that sysfs lacks
-    #[arg(long, value_name = "FILE", requires = "sysfs")]
+    /// Read the output of `ibv_devinfo`, as pasted (- is stdin); with --sysfs, it adds what the copy lacks
+    #[arg(long, value_name = "FILE")]
     devinfo: Option<String>,
     /// Read a whole cluster from the output of `ibnetdiscover`, or from an ibsim file (- is stdin)
     #[arg(long, value_name = "FILE", conflicts_with_all = ["sysfs", "devinfo"])]
@@ -32,9 +32,10 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
         return print(&capture::capture_subnet(&read(path)?, path, args.anonymise)?);
     }
     let devinfo = args.devinfo.as_deref().map(read).transpose()?;
-    let source = match &args.sysfs {
-        Some(root) => Source::Tree { root, devinfo: devinfo.as_deref() },
-        None => {
+    let source = match (&args.sysfs, devinfo.as_deref()) {
+        (Some(root), devinfo) => Source::Tree { root, devinfo },
+        (None, Some(text)) => Source::Devinfo(text),
+        (None, None) => {
             let mut prober = Command::new(std::env::current_exe()?);
             prober.args(["doctor", "--probe"]);
             Source::Live { prober }

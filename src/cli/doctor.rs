@@ -13,6 +13,9 @@ use harness::doctor;
 pub struct Args {
     /// Also name the libraries and symbol versions that this program or library needs and the host lacks; it is not run
     program: Option<PathBuf>,
+    /// Also say what keeps each RoCE port from this address: its rail, a router or a VLAN
+    #[arg(long, value_name = "ADDRESS")]
+    peer: Option<std::net::IpAddr>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -28,7 +31,7 @@ pub fn run(args: Args) -> super::Result<ExitCode> {
     }
     let mut prober = Command::new(std::env::current_exe()?);
     prober.args(["doctor", "--probe"]);
-    let report = doctor::examine(args.program.as_deref(), prober)?;
+    let report = doctor::examine(args.program.as_deref(), args.peer, prober)?;
     let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

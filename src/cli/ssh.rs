@@ -49,8 +49,7 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Option<(String, OsString)
 fn owner_of(site: &Site, address: IpAddr) -> super::Result<String> {
     let topology = expect_reply!(site.ask(&Request::Topology)?, Reply::Topology)?;
     let owner = topology.nodes.into_iter().find(|node| {
-        let ports = node.devices.iter().flat_map(|device| &device.ports);
-        let netdevs = ports.filter_map(|port| port.netdev.as_ref()).chain([&node.management]);
+        let netdevs = node.port_netdevs().chain([&node.management]);
         netdevs.flat_map(|netdev| &netdev.addresses).any(|own| own.address == address)
     });
     Ok(owner.ok_or_else(|| format!("no node of the fabric has the address {address}"))?.name)

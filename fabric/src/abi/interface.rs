@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::address::Gid;
-use crate::topology::InterfaceAddress;
+use crate::topology::{InterfaceAddress, IpRoute};
 
 /// One interface.
 pub struct Interface {
@@ -18,6 +18,8 @@ pub struct Interface {
     pub hardware_address: Vec<u8>,
     pub hardware_broadcast: Vec<u8>,
     pub addresses: Vec<InterfaceAddress>,
+    /// Besides those to the subnets of its addresses.
+    pub routes: Vec<IpRoute>,
 }
 
 /// The length of every interface's transmit queue.

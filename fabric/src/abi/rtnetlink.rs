@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::interface::{Interface, QUEUE_LENGTH, is_link_local, network};
 use super::netlink::{Attributes, Record, exchange};
-use crate::topology::InterfaceAddress;
+use crate::topology::{InterfaceAddress, IpRoute};
 
 /// `ifinfomsg`.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -61,7 +61,11 @@ pub fn answer(interfaces: &[Interface], request: &[u8], port_id: u32) -> Vec<Vec
             (libc::RTM_GETLINK, true) => interfaces.iter().map(link).collect(),
             (libc::RTM_GETLINK, false) => vec![link(find_link(interfaces, payload).ok_or(libc::ENODEV)?)],
             (libc::RTM_GETADDR, true) => assigned().map(|(interface, at)| address(interface, at)).collect(),
-            (libc::RTM_GETROUTE, true) => assigned().flat_map(|(interface, at)| routes(interface, at)).collect(),
+            (libc::RTM_GETROUTE, true) => {
+                let added = interfaces.iter().flat_map(|it| it.routes.iter().map(move |route| (it, route)));
+                let added = added.filter(|(_, route)| wanted(&&route.to)).map(|(it, route)| added_route(it, route));
+                added.chain(assigned().flat_map(|(interface, at)| routes(interface, at))).collect()
+            }
             (libc::RTM_GETROUTE, false) => vec![find_route(interfaces, payload)?],
             (_, true) => Vec::new(),
             (_, false) => return Err(libc::EOPNOTSUPP),
@@ -154,16 +158,28 @@ fn route(interface: &Interface, source: IpAddr, destination: InterfaceAddress, i
         .with_u32(libc::RTA_OIF, interface.index)
 }
 
-fn single(address: IpAddr) -> InterfaceAddress {
-    InterfaceAddress { address, prefix_len: if address.is_ipv4() { 32 } else { 128 } }
+fn added_route(interface: &Interface, IpRoute { to, via, metric, .. }: &IpRoute) -> Record {
+    let header = RouteHeader {
+        family: family_of(to.address),
+        destination_len: to.prefix_len,
+        table: RT_TABLE_MAIN,
+        protocol: libc::RTPROT_BOOT,
+        scope: if via.is_none() && to.address.is_ipv4() { RT_SCOPE_LINK } else { RT_SCOPE_UNIVERSE },
+        kind: libc::RTN_UNICAST,
+        ..FromZeros::new_zeroed()
+    };
+    let record = Record::headed(header).with_u32(libc::RTA_TABLE, RT_TABLE_MAIN).with_u32(libc::RTA_PRIORITY, *metric);
+    let addresses = [(libc::RTA_DST, (to.prefix_len != 0).then_some(to.address)), (libc::RTA_GATEWAY, *via)];
+    let addresses = addresses.into_iter().filter_map(|(kind, address)| Some((kind, octets(address?))));
+    addresses.fold(record.with_u32(libc::RTA_OIF, interface.index), |record, (kind, bytes)| record.with(kind, bytes))
 }
 
 /// The routes that the kernel makes for an address: to its subnet, and to itself.
 fn routes(interface: &Interface, assigned: InterfaceAddress) -> Vec<Record> {
     let subnet = InterfaceAddress { address: network(assigned), ..assigned };
     let mut routes = vec![route(interface, assigned.address, subnet, interface.is_loopback())];
-    if subnet != single(assigned.address) {
-        routes.push(route(interface, assigned.address, single(assigned.address), true));
+    if subnet != InterfaceAddress::single(assigned.address) {
+        routes.push(route(interface, assigned.address, InterfaceAddress::single(assigned.address), true));
     }
     routes
 }
@@ -174,13 +190,18 @@ fn find_route(interfaces: &[Interface], payload: &[u8]) -> Result<Record, i32> {
     let destination = as_ipv4.or(attributes.value::<[u8; 16]>(libc::RTA_DST).map(IpAddr::from)).ok_or(libc::EINVAL)?;
     let exit = attributes.value::<u32>(libc::RTA_OIF).filter(|index| *index != 0);
     let allowed = interfaces.iter().filter(|it| exit.is_none_or(|index| index == it.index));
-    let candidates = allowed.flat_map(|it| it.addresses.iter().map(move |assigned| (it, assigned)));
-    let (interface, source) = candidates
-        .filter(|(_, assigned)| assigned.contains(destination))
-        .min_by_key(|(_, assigned)| (assigned.address != destination, !assigned.prefix_len))
+    let ways = allowed.flat_map(|it| {
+        let direct = it.addresses.iter().map(move |own| (it, own, IpRoute::to_subnet(*own)));
+        let source = |route: &IpRoute| it.addresses.iter().find(|own| route.via.is_none_or(|via| own.contains(via)));
+        direct.chain(it.routes.iter().filter_map(move |route| Some((it, source(route)?, *route))))
+    });
+    let (interface, source, way) = ways
+        .filter(|(.., way)| way.to.contains(destination))
+        .min_by_key(|(_, own, way)| (own.address != destination, way.rank()))
         .ok_or(libc::ENETUNREACH)?;
     let is_local = source.address == destination || interface.is_loopback();
     // The node's own addresses are reached through loopback.
     let interface = interfaces.iter().find(|it| is_local && exit.is_none() && it.is_loopback()).unwrap_or(interface);
-    Ok(route(interface, source.address, single(destination), is_local))
+    let found = route(interface, source.address, InterfaceAddress::single(destination), is_local);
+    Ok(way.via.into_iter().fold(found, |record, via| record.with(libc::RTA_GATEWAY, octets(via))))
 }

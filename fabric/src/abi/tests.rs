@@ -54,7 +54,7 @@ impl ucma::Caller for Caller {
     }
 
     fn memory(&self, address: u64, length: usize) -> Vec<u8> {
-        assert!(address != 0 && length <= 4096, "{length} bytes at {address:#x}");
+        assert!(address != 0 && length <= 4 << 20, "{length} bytes at {address:#x}");
         vec![address as u8; length]
     }
 }
@@ -70,7 +70,7 @@ proptest! {
     #[test]
     fn any_rdma_netlink_request_gets_whole_answers(request in netlink(0x1400..0x1418_u16, 0)) {
         let node = &topology_file::load("ib-pair").unwrap().nodes[0];
-        prop_assert!(are_whole(&nldev::answer(node, |_| 0, &request, 1)));
+        prop_assert!(are_whole(&nldev::answer(node, |_| 0, &|| Ok(Default::default()), &request, 1)));
     }
 
     #[test]
@@ -84,6 +84,7 @@ proptest! {
             hardware_address: vec![2; 6],
             hardware_broadcast: vec![0xff; 6],
             addresses: vec![InterfaceAddress { address: [198, 51, 100, 1].into(), prefix_len: 24 }],
+            routes: Vec::new(),
         };
         prop_assert!(are_whole(&rtnetlink::answer(&[interface], &request, 1)));
     }

@@ -3,7 +3,8 @@
 use super::channel::Notice;
 use super::exchange::passage;
 use super::id::{Binding, Key, State};
-use super::{ConnectionManager, EventKind, Host, tables};
+use super::{ConnectionManager, EventKind, Host};
+use crate::topology::{Link, PortId};
 
 impl ConnectionManager {
     /// A fault changed the topology or what reaches what.
@@ -19,6 +20,11 @@ impl ConnectionManager {
         }
     }
 
+    /// Whether an id refers to a slot of a port's GID table.
+    pub fn holds_gid(&self, port: PortId, slot: usize) -> bool {
+        self.ids.iter().filter_map(|id| id.binding).any(|binding| (binding.port, binding.slot) == (port, slot))
+    }
+
     fn check_binding(&mut self, key: Key, binding: Binding, host: &mut dyn Host) {
         let topology = host.topology();
         if !topology.device(binding.port.device).present {
@@ -27,8 +33,11 @@ impl ConnectionManager {
             (self.ids[key].state, self.ids[key].binding) = (State::DeviceRemoved, None);
             return self.post(key, Notice::failure(EventKind::DeviceRemoval, 0, cause), host);
         }
-        let changed = tables::gid_index(topology.port(binding.port), binding.sgid, binding.gid_type).is_none();
-        if !std::mem::replace(&mut self.ids[key].address_changed, changed) && changed {
+        let changed = binding.gid_index(topology).is_none();
+        // Linux tells no id that its address was taken off the netdev.
+        let netdev = topology.port(binding.port).netdev_on(binding.vlan);
+        let is_told = binding.link != Link::Roce || netdev.is_some_and(|netdev| netdev.has(binding.sgid.to_ip()));
+        if !std::mem::replace(&mut self.ids[key].address_changed, changed) && changed && is_told {
             let cause = format!("{} no longer has the GID {}", topology.port_name(binding.port), binding.sgid);
             self.post(key, Notice::failure(EventKind::AddrChange, 0, cause), host);
         }

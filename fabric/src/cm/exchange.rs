@@ -65,15 +65,19 @@ pub fn as_received(offer: &Offer, private_data: Vec<u8>) -> Offer {
 
 /// Whether the id's messages reach its remote port now; if not, the cause in words.
 pub fn passage(id: &Id, host: &dyn Host) -> Result<(), String> {
+    if let Some((binding, header)) = id.binding.zip(id.ip_header()) {
+        host.network().ip_destination(binding.station(), header)?;
+    }
     let Some((binding, remote)) = id.binding.zip(id.remote) else {
         return Err(format!("no port has the address {}", id.dgid.to_ip()));
     };
     host.network().reachable(binding.port, remote)?;
     let (topology, pkey) = (host.topology(), binding.pkey);
     let (near, far) = (topology.port(binding.port), topology.port(remote));
+    let has_gid = |gid| far.gids.iter().flatten().any(|entry| (entry.gid, entry.kind) == (gid, binding.gid_type));
     let obstacle = match id.path {
         _ if near.link != far.link => format!("speaks {:?}, not {:?}", far.link, near.link),
-        Some(path) if !id.is_iwarp() && super::tables::gid_index(far, path.dgid, binding.gid_type).is_none() => {
+        Some(path) if !id.is_iwarp() && !has_gid(path.dgid) => {
             format!("has no {:?} GID {}", binding.gid_type, path.dgid)
         }
         _ if !super::tables::share_partition(near, far, pkey) => format!("can't be reached in partition {pkey}"),

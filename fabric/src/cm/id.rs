@@ -13,7 +13,8 @@ use super::{Endpoint, Handle, Offer, Path, PortSpace, ServiceId, Transport};
 use crate::address::{Gid, Pkey, Psn};
 use crate::fault::Injected;
 use crate::ids::FileId;
-use crate::topology::{GidType, Link, NodeId, PortId};
+use crate::network::Station;
+use crate::topology::{GidType, Link, NodeId, PortId, VlanId};
 use crate::{VerbError, require, verb_error};
 
 /// Names an id across the fabric. Unlike a handle it is never used again, so it is safe to keep.
@@ -91,7 +92,16 @@ pub struct Binding {
     pub link: Link,
     pub sgid: Gid,
     pub gid_type: GidType,
+    pub vlan: Option<VlanId>,
+    /// Where its GID was when it was bound. Linux gives that slot to no other GID while the id lives.
+    pub slot: usize,
     pub pkey: Pkey,
+}
+
+impl Binding {
+    pub fn station(&self) -> Station {
+        Station { port: self.port, vlan: self.vlan }
+    }
 }
 
 /// What `rdma_set_option` has set.

@@ -93,12 +93,16 @@ pub(super) fn request_data(sender: &Id) -> Vec<u8> {
 fn passive_id(listener: &Id, from: Key, sender: &Id, request: &Request, topology: &Topology) -> Option<Id> {
     let theirs = sender.binding?;
     let port = topology.port(request.port);
-    let binding = Binding { port: request.port, sgid: sender.dgid, ..theirs };
+    // Behind a router the address may be on another VLAN than the sender's.
+    let holders = port.netdevs().filter(|netdev| request.addresses.is_some_and(|(_, own)| netdev.has(own)));
+    let vlan = holders.map(|netdev| netdev.vlan).min_by_key(|vlan| *vlan != theirs.vlan).flatten();
+    let mut binding = Binding { port: request.port, sgid: sender.dgid, vlan, ..theirs };
+    binding.slot = binding.gid_index(topology).unwrap_or_default();
     let (source, destination) = match request.addresses.filter(|_| !listens_natively(listener)) {
         Some((mut peer, own)) => {
             let mut own = Endpoint::ip(own, request.service.0 as u16);
             for endpoint in [&mut own, &mut peer].into_iter().filter(|endpoint| endpoint.link_scope().is_some()) {
-                if let (Endpoint::Ip { scope_id, .. }, Some(netdev)) = (endpoint, &port.netdev) {
+                if let (Endpoint::Ip { scope_id, .. }, Some(netdev)) = (endpoint, port.netdev_on(vlan)) {
                     *scope_id = netdev.ifindex;
                 }
             }

@@ -15,6 +15,7 @@ mod id;
 mod injected;
 mod iwarp;
 mod listen;
+mod listing;
 mod multicast;
 mod ports;
 mod qp_attributes;

@@ -20,7 +20,7 @@ const IPOIB_QKEY: u32 = 0x0b1b;
 impl Binding {
     /// A global route from this identity, as the port's GID table is now.
     pub fn global_route(&self, topology: &Topology, dgid: Gid, hop_limit: u8) -> Result<GlobalRoute, VerbError> {
-        let index = tables::gid_index(topology.port(self.port), self.sgid, self.gid_type);
+        let index = self.gid_index(topology);
         let sgid_index = index.and_then(|index| u8::try_from(index).ok()).ok_or_else(|| {
             verb_error!(EINVAL, "{} has lost the id's GID, {}", topology.port_name(self.port), self.sgid)
         })?;

@@ -8,14 +8,14 @@ use super::id::{Binding, Id, Key, State};
 use super::tables;
 use super::{BoundDevice, ConnectionManager, Endpoint, EventKind, Host, Path, PortSpace, Route};
 use crate::address::{Gid, Guid, Pkey};
-use crate::network::Address;
 use crate::network::interfaces::{self, Interface};
-use crate::topology::{GidEntry, GidType, Link, NodeId, PortId, PortState, Topology};
+use crate::network::{Address, IpHeader, Neighbour, Network, Station};
+use crate::topology::{GidEntry, GidType, IpRoute, Link, NodeId, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
 /// 4.096 µs times 2 to this power, about a quarter of a second. A queue pair's time-out is twice as long.
 const PACKET_LIFE_TIME: u8 = 16;
-pub const IP_HOP_LIMIT: u8 = 64;
+pub const IP_HOP_LIMIT: u8 = IpRoute::DEFAULT_HOP_LIMIT;
 
 /// Why a resolution has no answer.
 enum Unresolved {
@@ -48,12 +48,17 @@ fn local_binding(topology: &Topology, node: NodeId, local: Endpoint) -> Result<B
         }
         Endpoint::Ip { address, .. } => {
             let in_scope = |found: &Interface<'_>| local.link_scope().is_none_or(|scope| scope == found.netdev.ifindex);
-            let Some(owner) = interfaces::of_node(topology, node).filter(in_scope).find(|found| found.has(address))
+            let Some(owner) =
+                interfaces::of_node(topology, node).filter(in_scope).find(|found| found.netdev.has(address))
             else {
                 let known = interfaces::describe_addresses(topology, node);
                 return Err(verb_error!(EADDRNOTAVAIL, "{address} is not a local address; {known}"));
             };
-            tables::binding(topology, owner.rdma_port(address)?, Some(address))
+            tables::binding(
+                topology,
+                Station { port: owner.rdma_port(address)?, vlan: owner.netdev.vlan },
+                Some(address),
+            )
         }
     }
 }
@@ -66,8 +71,9 @@ fn infiniband_binding(
 ) -> Option<Binding> {
     topology.ports_of(node).filter(|(_, port)| port.link == Link::Infiniband).find_map(|(id, port)| {
         tables::pkey_index(port, pkey)?;
-        let GidEntry { gid, kind } = *port.gids.iter().flatten().find(|entry| suits(entry.gid, port.state))?;
-        Some(Binding { port: id, link: port.link, sgid: gid, gid_type: kind, pkey })
+        let slot = port.gids.iter().position(|entry| entry.is_some_and(|entry| suits(entry.gid, port.state)))?;
+        let GidEntry { gid, kind, vlan } = port.gid(slot)?;
+        Some(Binding { port: id, link: port.link, sgid: gid, gid_type: kind, vlan, slot, pkey })
     })
 }
 
@@ -81,7 +87,7 @@ fn resolve_loopback(topology: &Topology, id: &Id, destination: Endpoint) -> Resu
             let first = ports.min_by_key(|(_, port)| port.state != PortState::Active);
             let (port, _) =
                 first.ok_or_else(|| verb_error!(ENODEV, "the node has no RDMA device for {destination}"))?;
-            (tables::binding(topology, port, None)?, Some(destination.loopback()))
+            (tables::binding(topology, Station { port, vlan: None }, None)?, Some(destination.loopback()))
         }
     };
     Ok(Resolution { binding, source, dgid: binding.sgid, remote: Some(binding.port) })
@@ -98,16 +104,41 @@ fn resolve_gid(topology: &Topology, id: &Id, dgid: Gid, pkey: Pkey) -> Result<Re
     Ok(Resolution { binding, source: Some(binding.sgid.to_ip()), dgid, remote: None })
 }
 
-/// The interface that an id's packets leave through. A bound id treats every destination as on its link.
-fn outgoing<'a>(topology: &'a Topology, id: &Id, to: Endpoint, address: IpAddr) -> Result<Interface<'a>, VerbError> {
+/// The interface that an id's packets leave through.
+fn outgoing<'a>(network: &'a Network, id: &Id, to: Endpoint, address: IpAddr) -> Result<Interface<'a>, VerbError> {
+    let topology = network.topology();
     let mut interfaces = interfaces::of_node(topology, id.node);
     let found = match (id.binding, to.link_scope().filter(|scope| *scope != 0)) {
-        (Some(binding), _) => interfaces.find(|interface| interface.port == Some(binding.port)),
+        (Some(binding), _) => {
+            if !address.is_multicast() {
+                network.route(binding.station(), None, address)?;
+            }
+            interfaces.find(|interface| (interface.port, interface.netdev.vlan) == (Some(binding.port), binding.vlan))
+        }
         (None, Some(scope)) => interfaces.find(|interface| interface.netdev.ifindex == scope),
         (None, None) => interfaces::route(topology, id.node, address),
     };
     let known = || interfaces::describe_addresses(topology, id.node);
     found.ok_or_else(|| verb_error!(ENETUNREACH, "there is no route to {address}; {}", known()))
+}
+
+impl Id {
+    /// What routers see of its messages, if it is on Ethernet.
+    pub(super) fn ip_header(&self) -> Option<IpHeader> {
+        let binding = self.binding?;
+        let (source, destination, hop_limit) = match (binding.link, self.source?, self.destination?) {
+            (_, _, to) if to.is_any() => return None,
+            (Link::Roce, ..) => {
+                let hop_limit = self.path.map_or(IP_HOP_LIMIT, |path| path.hop_limit);
+                (binding.sgid.to_ip(), self.dgid.to_ip(), (binding.gid_type == GidType::RoceV2).then_some(hop_limit))
+            }
+            (Link::Iwarp, Endpoint::Ip { address: own, .. }, Endpoint::Ip { address, .. }) => {
+                (own, address, Some(IP_HOP_LIMIT))
+            }
+            _ => return None,
+        };
+        Some(IpHeader { source, destination, hop_limit })
+    }
 }
 
 fn check_space(id: &Id, binding: Binding) -> Result<(), VerbError> {
@@ -148,7 +179,7 @@ impl ConnectionManager {
         let at_once = match destination {
             _ if destination.is_any() => Some(resolve_loopback(topology, id, destination)?),
             Endpoint::Ib { gid, pkey, .. } => Some(resolve_gid(topology, id, gid, pkey)?),
-            Endpoint::Ip { address, .. } => outgoing(topology, id, destination, address).map(|_| None)?,
+            Endpoint::Ip { address, .. } => outgoing(host.network(), id, destination, address).map(|_| None)?,
         };
         (id.state, id.destination) = (State::ResolvingAddress, Some(destination));
         match at_once {
@@ -211,24 +242,29 @@ impl ConnectionManager {
         let Some(destination @ Endpoint::Ip { address, .. }) = id.destination else {
             return Err(id.out_of_turn().into());
         };
-        let interface = outgoing(topology, id, destination, address)?;
+        let interface = outgoing(host.network(), id, destination, address)?;
         let port = interface.rdma_port(address).map_err(|error| {
             VerbError::new(
                 error.errno,
                 format!("{}; {}", error.cause, interfaces::describe_addresses(topology, id.node)),
             )
         })?;
-        let source = if id.binding.is_some() { None } else { interface.source_for(address) };
-        let binding = id.binding.map_or_else(|| tables::binding(topology, port, source), Ok)?;
+        let source = if id.binding.is_some() { None } else { interface.netdev.source_for(address) };
+        let station = Station { port, vlan: interface.netdev.vlan };
+        let binding = id.binding.map_or_else(|| tables::binding(topology, station, source), Ok)?;
         check_space(id, binding)?;
         if address.is_multicast() {
             return Ok(Resolution { binding, source, dgid: Gid::from_ip(address), remote: None });
         }
-        let remote = host.network().neighbour(port, Address::Ip(address)).map_err(Unresolved::Silence)?;
-        // A node needs no ARP for its own addresses.
-        if remote != port {
-            host.network().reachable(port, remote).map_err(Unresolved::Silence)?;
-        }
+        let next_hop = host.network().next_hop(station, interface.netdev.route_to(address), address);
+        let found = match next_hop.map_err(Unresolved::Silence)? {
+            Neighbour::Host(found) => Some(found),
+            // The router's answer is enough, whoever is behind it.
+            Neighbour::Router(_) => host.network().behind_router(port, address).ok(),
+        };
+        let Some(found @ Station { port: remote, .. }) = found else {
+            return Ok(Resolution { binding, source, dgid: Gid::from_ip(address), remote: None });
+        };
         let theirs = tables::interface_pkey(topology.port(remote));
         if binding.pkey != theirs || !tables::share_partition(topology.port(port), topology.port(remote), theirs) {
             let (near, far, ours) = (topology.port_name(port), topology.port_name(remote), binding.pkey);
@@ -237,7 +273,7 @@ impl ConnectionManager {
         }
         let dgid = match binding.link {
             Link::Roce => Gid::from_ip(address),
-            _ => tables::binding(topology, remote, None)?.sgid,
+            _ => tables::binding(topology, found, None)?.sgid,
         };
         Ok(Resolution { binding, source, dgid, remote: Some(remote) })
     }
@@ -275,7 +311,10 @@ impl ConnectionManager {
             Link::Iwarp => return Ok(None),
             Link::Roce => {
                 path.traffic_class = id.options.type_of_service;
-                path.hop_limit = if binding.gid_type == GidType::RoceV2 { IP_HOP_LIMIT } else { 1 };
+                let route = near.netdev_on(binding.vlan).and_then(|netdev| netdev.route_to(id.dgid.to_ip()));
+                let hop_limit = route.and_then(|route| route.hop_limit).unwrap_or(IP_HOP_LIMIT);
+                path.hop_limit = if binding.gid_type == GidType::RoceV2 { hop_limit } else { 1 };
+                path.mtu = near.netdev_on(binding.vlan).map_or(path.mtu, |it| it.path_mtu(Link::Roce).min(path.mtu));
                 let life_time = id.options.ack_timeout.and_then(|timeout| timeout.checked_sub(1));
                 path.packet_life_time = life_time.unwrap_or(PACKET_LIFE_TIME);
             }

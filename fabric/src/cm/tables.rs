@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use super::id::Binding;
 use crate::address::{Gid, Pkey};
-use crate::topology::{GidEntry, GidType, Link, Port, PortId, Topology};
+use crate::network::Station;
+use crate::topology::{GidType, Link, Port, Topology};
 use crate::{VerbError, verb_error};
 
 const DEFAULT_PKEY: Pkey = Pkey(0xffff);
@@ -22,10 +23,6 @@ pub fn share_partition(a: &Port, b: &Port, pkey: Pkey) -> bool {
     a.link != Link::Infiniband || own(a).zip(own(b)).is_some_and(|(a, b)| a.admits(b))
 }
 
-pub fn gid_index(port: &Port, gid: Gid, kind: GidType) -> Option<usize> {
-    port.gids.iter().position(|entry| *entry == Some(GidEntry { gid, kind }))
-}
-
 /// The partition of the port's IP interface.
 pub fn interface_pkey(port: &Port) -> Pkey {
     match (port.link, port.pkeys.first()) {
@@ -35,16 +32,33 @@ pub fn interface_pkey(port: &Port) -> Pkey {
 }
 
 /// The identity that a port has for one of its addresses, or for none in particular. RoCE prefers version 2.
-pub fn binding(topology: &Topology, id: PortId, address: Option<IpAddr>) -> Result<Binding, VerbError> {
+pub fn binding(topology: &Topology, station: Station, address: Option<IpAddr>) -> Result<Binding, VerbError> {
+    let Station { port: id, vlan } = station;
     let port = topology.port(id);
     let wanted = address.filter(|_| port.link == Link::Roce).map(Gid::from_ip);
-    let entries = port.gids.iter().flatten().filter(|entry| wanted.is_none_or(|gid| entry.gid == gid));
-    let Some(entry) = entries.min_by_key(|entry| entry.kind != GidType::RoceV2) else {
+    let entries = port.gids.iter().enumerate().filter_map(|(slot, entry)| Some((slot, (*entry)?)));
+    let entries = entries.filter(|(_, entry)| wanted.is_none_or(|gid| (entry.gid, entry.vlan) == (gid, vlan)));
+    let Some((slot, entry)) = entries.min_by_key(|(_, entry)| entry.kind != GidType::RoceV2) else {
         let name = topology.port_name(id);
         return Err(match wanted {
             Some(gid) => verb_error!(ENODEV, "the GID table of {name} has no entry for {}", gid.to_ip()),
             None => verb_error!(ENODEV, "the GID table of {name} is empty"),
         });
     };
-    Ok(Binding { port: id, link: port.link, sgid: entry.gid, gid_type: entry.kind, pkey: interface_pkey(port) })
+    Ok(Binding {
+        port: id,
+        link: port.link,
+        sgid: entry.gid,
+        gid_type: entry.kind,
+        vlan,
+        slot,
+        pkey: interface_pkey(port),
+    })
+}
+
+impl Binding {
+    /// Where the port has this identity's GID now. Only RoCE has GIDs for each VLAN.
+    pub fn gid_index(&self, topology: &Topology) -> Option<usize> {
+        topology.port(self.port).gid_index(self.sgid, self.gid_type, self.vlan.filter(|_| self.link == Link::Roce))
+    }
 }

@@ -8,7 +8,7 @@ use crate::engine::News;
 use crate::ids::{ContextId, CqId, DmId, Handle, Kind, MrId, PdId, QpId, QueueId, SrqId, TdId, XrcdId};
 use crate::pins::PageNews;
 use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
-use crate::topology::{Dialect, Features};
+use crate::topology::{Dialect, Features, Netdev, PortId};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
 
 /// The number of a device's interrupt vectors.
@@ -187,6 +187,8 @@ impl Call {
 /// A message to the kernel that gets no reply.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Doorbell {
+    /// From the keeper of the nodes' network stacks: a port's netdevs, before a program changed them and after.
+    Netdevs(PortId, [Vec<Netdev>; 2]),
     /// The QP has requests that its owner could not execute.
     Send(QpId),
     /// The QP or SRQ has a receive that the kernel waits for, or must flush.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, QpId, Queues, Status};
 use crate::engine::RouteSpec;
+use crate::resources::Resources;
 use crate::shm::{ContextId, CqSpec, MemorySpec};
 use crate::survey::Survey;
 use crate::topology::{Device, Node, Topology};
@@ -66,6 +67,8 @@ pub enum Request {
     Survey,
     /// A command on a `umad` file, answered by [`Reply::Mad`].
     Mad(mad::file::Command),
+    /// The objects and the counters of the connection's node, as [`Reply::Resources`].
+    Resources,
 }
 
 /// The answer to a [`Request`] that succeeded.
@@ -79,6 +82,7 @@ pub enum Reply {
     Survey(Survey),
     Cm(cm::Response),
     Mad(mad::file::Response),
+    Resources(Resources),
     Opened(Opened),
     Device(Box<Device>),
     Handle(Handle),

@@ -18,7 +18,7 @@ use nix::sys::socket::{self, ControlMessage, MsgFlags, UnixAddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::caller::{Connection, call, call_briefly, call_with, notify, notify_from};
+pub use self::caller::{Connection, call, call_briefly, call_with, leave_word, notify, notify_from};
 pub use self::incoming::{Incoming, ReturnAddress, receive_request};
 pub use self::mailbox::{Claim, Mailbox};
 

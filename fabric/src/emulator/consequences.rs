@@ -3,9 +3,10 @@
 use std::io;
 
 use super::Emulator;
-use super::faults::{Action, Consequence, Origin};
+use super::faults::{Action, Changer, Consequence, Origin, Transition};
 use crate::VerbError;
 use crate::control::FileKind;
+use crate::topology::{Netdev, PortId};
 use crate::verbs::{AsyncEvent, Verb};
 
 impl Emulator {
@@ -31,11 +32,28 @@ impl Emulator {
     }
 
     fn act(&mut self, action: Action, text: &str) -> Result<(), VerbError> {
-        let consequences = self.faults.act(self.now, &mut self.network, action, text)?;
+        let is_held = |port, slot| self.objects.holds_gid(port, slot) || self.cm.holds_gid(port, slot);
+        let consequences = self.faults.act(self.now, Changer::new(&mut self.network, &is_held), action, text)?;
         self.journal.fault(text, None);
         self.update_watch();
         self.spread(consequences)
             .map_err(|error| VerbError::system("the fault is in effect, but sysfs does not show it", error))
+    }
+
+    /// A program has changed a port's netdevs in the node's own network stack.
+    pub(super) fn follow_netdevs(&mut self, port: PortId, [before, after]: [Vec<Netdev>; 2]) {
+        let node = self.network.topology().nodes.get(port.device.node.0);
+        let known = node.and_then(|node| node.devices.get(port.device.index)?.port(port.number));
+        let keeps_own = |netdevs: &[Netdev]| netdevs.first().is_some_and(|own| own.vlan.is_none());
+        if known.is_none_or(|port| port.netdev.is_none()) || !keeps_own(&before) || !keeps_own(&after) {
+            return;
+        }
+        let is_held = |port, slot| self.objects.holds_gid(port, slot) || self.cm.holds_gid(port, slot);
+        let mut changer = Changer::new(&mut self.network, &is_held);
+        changer.follow(&Transition { port, before, after });
+        let consequences = changer.consequences;
+        // Trees that can't be written now are repaired later.
+        let _ = self.spread(consequences);
     }
 
     /// Carries out what follows from a change to the network. It never waits for a program, which may be stopped.
@@ -48,6 +66,7 @@ impl Emulator {
                 Consequence::NodeChanged(id, old) => {
                     shown = shown.and(self.environment.node_changed(id, &old, self.network.topology().node(id)));
                 }
+                Consequence::Netdevs(Transition { port, after, .. }) => self.environment.netdevs_changed(port, after),
                 Consequence::PortEvent(port, event) => self.objects.raise_on_device(port.device, event, port.number),
                 // As on hardware, its queue pairs just stop: nothing is flushed.
                 Consequence::Removed(device) => {

@@ -148,6 +148,7 @@ impl Emulator {
             Request::Node => return now(Reply::Node(Box::new(self.network.topology().node(node()?).clone()))),
             Request::Topology => return now(Reply::Topology(self.network.topology().clone())),
             Request::Status => return now(Reply::Status(self.status())),
+            Request::Resources => return now(Reply::Resources(self.resources(node()?))),
             Request::Survey => return now(Reply::Survey(self.survey())),
             Request::PrepareNode(name) => {
                 let id = self.node_named(&name)?;
@@ -159,6 +160,7 @@ impl Emulator {
             Request::Mad(command) => return now(Reply::Mad(self.management_command(file, command)?)),
             Request::Verb(call) => return self.verb(file, &call, descriptors),
             Request::Resolve(qp, destination) => {
+                self.start_counting();
                 self.objects.check(self.files.context_of(file)?, qp)?;
                 return now(Reply::Route(self.objects.route_for_owner(&self.network, qp, destination).map(Box::new)));
             }
@@ -258,6 +260,10 @@ impl Emulator {
     }
 
     fn doorbell(&mut self, file: FileId, doorbell: Doorbell) {
+        if let Doorbell::Netdevs(port, change) = doorbell {
+            return self.follow_netdevs(port, change);
+        }
+        self.start_counting();
         let Some((context, is_live)) =
             self.files.get(file).ok().and_then(|file| Some((file.context?, file.revoked.is_none())))
         else {

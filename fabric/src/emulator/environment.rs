@@ -8,7 +8,7 @@ use crate::control::{FileId, Reply, Request};
 use crate::fault::Place;
 use crate::site::CallSite;
 use crate::tap::Frame;
-use crate::topology::{Counters, Node, NodeId, PortId};
+use crate::topology::{Counters, Netdev, Node, NodeId, PortId};
 use crate::{VerbError, verb_error};
 
 /// The machine around the emulator.
@@ -19,11 +19,14 @@ pub trait Environment {
     /// Shows a fault in the node's trees and netdevs.
     fn node_changed(&mut self, id: NodeId, old: &Node, new: &Node) -> io::Result<()>;
 
+    /// Has the node's own network stack show what a fault has made of a port's netdevs.
+    fn netdevs_changed(&mut self, port: PortId, netdevs: Vec<Netdev>);
+
     /// Ends the node's processes.
     fn node_crashed(&mut self, id: NodeId);
 
     /// Shows a port's counters in its node's trees.
-    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters) -> io::Result<()>;
+    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters, hardware: &[u64]) -> io::Result<()>;
 
     /// Checks that the supervisor can afford to keep a few more descriptors.
     fn check_descriptors(&mut self) -> Result<(), VerbError>;

@@ -114,7 +114,7 @@ impl Emulator {
 
     /// Works on the subnets. Most datagrams change nothing that a host sees, and those cost no route its validity.
     fn manage<T>(&mut self, change: impl FnOnce(&mut Subnets, &mut Topology, Parted<'_>) -> T) -> T {
-        let mut changer = Changer::new(&mut self.network);
+        let mut changer = Changer::new(&mut self.network, &|_, _| false);
         let result = changer.manage(change);
         let Changer { consequences, has_cut_off, has_rerouted, .. } = changer;
         if has_cut_off || !consequences.is_empty() {

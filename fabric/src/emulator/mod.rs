@@ -7,6 +7,7 @@ mod agents;
 mod calls;
 mod cm_host;
 mod consequences;
+mod counters;
 mod dispatch;
 mod environment;
 mod faults;
@@ -74,6 +75,7 @@ pub struct Emulator {
     grace: Grace<Deferred>,
 
     next_refill: Option<Instant>,
+    next_count: Option<Instant>,
     records: mpsc::Receiver<Record>,
     frames: mpsc::Receiver<Frame>,
     effects: VecDeque<Effect>,
@@ -109,6 +111,7 @@ impl Emulator {
             strict: Strict::new(settings.strict, journal.clone()),
             grace: Grace::default(),
             next_refill: None,
+            next_count: None,
             effects: VecDeque::new(),
             warnings: Vec::new(),
             now,
@@ -133,7 +136,7 @@ impl Emulator {
         let parts = [self.queues.next_deadline(), self.cm.next_deadline(), self.faults.next_deadline()];
         parts
             .into_iter()
-            .chain([self.agents.next_deadline(), self.grace.next_check(), self.next_refill])
+            .chain([self.agents.next_deadline(), self.grace.next_check(), self.next_refill, self.next_count])
             .flatten()
             .min()
     }
@@ -143,6 +146,7 @@ impl Emulator {
         self.now = now;
         self.run_planned_faults();
         self.retry_datagrams();
+        self.count_if_due();
         if self.cm.next_deadline().is_some_and(|due| due <= now) {
             self.with_cm(|cm, host| cm.tick(host));
         }

@@ -47,14 +47,6 @@ impl Emulator {
         by_device
     }
 
-    /// Shows a node's port counters in its sysfs tree.
-    pub(super) fn refresh_counters(&mut self, node: NodeId) -> std::io::Result<()> {
-        let topology = self.network.topology();
-        topology.ports_of(node).try_for_each(|(port, _)| {
-            self.environment.show_counters(topology.node(node), port, &self.network.counters(port))
-        })
-    }
-
     fn device_status(&self, id: DeviceId, qps: &mut FxHashMap<DeviceId, Vec<QpStatus>>) -> DeviceStatus {
         let device = self.network.topology().device(id);
         DeviceStatus {

@@ -207,6 +207,7 @@ impl Engine {
             self.board.count_sent(from, length, packets);
         }
         self.board.count_received(to, length, packets);
+        self.board.count_served(spec.peer_port, work.opcode);
     }
 
     /// Ends a request, with a completion if it is signalled or failed. Its packets advance the sequence number.

@@ -33,6 +33,16 @@ pub const SYNOPSES: &[Synopsis] = &[
     synopsis("lid", "NODE/DEV/PORT LID", "Change the port's LID"),
     synopsis("gid", "NODE/DEV/PORT INDEX GID|none", "Change a slot of the GID table"),
     synopsis("pkey", "NODE/DEV/PORT INDEX PKEY", "Change a slot of the pkey table"),
+    synopsis("addr-add", "NODE/NETDEV ADDRESS/PREFIX", "Give a port's netdev an address, and so its GIDs"),
+    synopsis("addr-del", "NODE/NETDEV ADDRESS", "Take one away"),
+    synopsis("route-add", "NODE/NETDEV SUBNET|default [via ADDRESS] [metric N] [hoplimit N]", "Add a route"),
+    synopsis("route-del", "NODE/NETDEV SUBNET|default", "Remove one"),
+    synopsis("netdev-down", "NODE/NETDEV", "Set the netdev down"),
+    synopsis("netdev-up", "NODE/NETDEV", "Set it up"),
+    synopsis("mtu", "NODE/NETDEV MTU", "Change its MTU"),
+    synopsis("mac", "NODE/NETDEV MAC", "Change its MAC address"),
+    synopsis("vlan-add", "NODE/NETDEV ID", "Add a VLAN on it"),
+    synopsis("vlan-del", "NODE/NETDEV ID", "Remove one"),
     synopsis("fail-verb", "WHERE VERB ERRNO", "Fail calls of a verb, or of rdma_cm"),
     synopsis("fail-request", "WHERE STATUS", "Complete send requests with an error"),
     synopsis("loss", "WHERE", "Lose datagrams"),
@@ -81,7 +91,8 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
     let (name, arguments) = plain.split_first().map_or(("", &[][..]), |(name, arguments)| (*name, arguments));
     let kind = SYNOPSES.iter().find(|kind| kind.name.eq_ignore_ascii_case(name));
     let kind = kind.ok_or_else(|| values::unknown("fault", name, SYNOPSES.iter().map(|kind| kind.name)))?;
-    if arguments.len() != kind.arguments.split_whitespace().count() {
+    let words = || kind.arguments.split_whitespace();
+    if !(words().take_while(|word| !word.starts_with('[')).count()..=words().count()).contains(&arguments.len()) {
         return Err(Error(format!("usage: {} {}", kind.name, kind.arguments).trim_end().into()));
     }
     let trigger = match (nth, rate) {
@@ -105,7 +116,9 @@ pub fn parse(words: &[String], topology: &Topology) -> Result<Plan, Error> {
         }
         None => change(kind.name, arguments, topology)?,
     };
-    if lasting.is_some() && matches!(fault, Fault::Heal | Fault::Boot(_) | Fault::Count(..) | Fault::Clear) {
+    if lasting.is_some()
+        && matches!(fault, Fault::Heal | Fault::Boot(_) | Fault::Count(..) | Fault::CountInHardware(..) | Fault::Clear)
+    {
         return Err(Error(format!("{} can't be undone, so it takes no --for", kind.name)));
     }
     Ok(Plan {
@@ -136,6 +149,9 @@ fn effect(name: &str, arguments: &[&str], step: Option<&str>) -> Result<Option<E
 }
 
 fn change(name: &str, arguments: &[&str], topology: &Topology) -> Result<Fault, Error> {
+    if let Some(fault) = super::netdev::parse(name, arguments, topology)? {
+        return Ok(fault);
+    }
     let port = || values::port(arguments[0], topology);
     let end = || values::end(arguments[0], topology);
     let slot = |table: &str, length: u32| match length {
@@ -149,9 +165,7 @@ fn change(name: &str, arguments: &[&str], topology: &Topology) -> Result<Fault, 
             return Err(Error(format!("{} is no InfiniBand port, so its link can't be degraded", arguments[0])));
         }
         "degrade" => Fault::Degrade(end()?, values::abilities(arguments[1])?),
-        "count" => {
-            Fault::Count(end()?, values::counter(arguments[1])?, values::number("N", arguments[2], 1..=u64::MAX)?)
-        }
+        "count" => values::raise(end()?, arguments[1], values::number("N", arguments[2], 1..=u64::MAX)?, topology)?,
         "remove" | "add" => Fault::Device(values::device(arguments[0], topology)?, name == "add"),
         "crash" => Fault::Crash(values::node(arguments[0], topology)?),
         "boot" => Fault::Boot(values::node(arguments[0], topology)?),

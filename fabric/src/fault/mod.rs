@@ -3,6 +3,7 @@
 mod census;
 mod grammar;
 mod handshake;
+mod netdev;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -16,7 +17,7 @@ pub use values::duration;
 
 use crate::address::{Gid, Lid, Pkey};
 use crate::subnet::Abilities;
-use crate::topology::{Counter, DeviceId, End, NodeId, PortId, SwitchId};
+use crate::topology::{Counter, DeviceId, End, NetdevChange, NodeId, PortId, SwitchId, VlanId};
 use crate::verbs::{Verb, WcStatus};
 
 /// Why a fault was refused.
@@ -54,6 +55,10 @@ pub enum Fault {
     /// A slot of the table, and its new content.
     Gid(PortId, usize, Option<Gid>),
     Pkey(PortId, usize, Pkey),
+    /// A port's own netdev, or one of its VLANs.
+    Netdev(PortId, Option<VlanId>, NetdevChange),
+    /// Raises one of a port's `hw_counters`.
+    CountInHardware(PortId, &'static str, u64),
     Rule(Rule),
     /// Disarms every rule, and cancels the faults that are yet to start.
     Clear,

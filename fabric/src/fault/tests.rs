@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::topology::Topology;
+use crate::topology::{InterfaceAddress, IpRoute};
 use crate::topology_file;
 
 fn lab() -> Topology {
@@ -29,7 +30,24 @@ fn each_fault_reads_as_what_it_says() {
     let rule = |scope, effect, trigger| Fault::Rule(Rule { scope, effect, trigger });
     let (a, b) = (NodeId(0), NodeId(1));
     let gid = Gid::from_ip("198.51.100.9".parse().unwrap());
+    let switch = lab().wiring.switches.remove(0).name;
+    let netdev = |change| Fault::Netdev(port(1, 1, 1), None, change);
+    let address = InterfaceAddress { address: [10, 0, 0, 1].into(), prefix_len: 8 };
     let cases = [
+        ("degrade b/ib/2 1X", Fault::Degrade(End::Host(port(1, 0, 2)), Abilities { widths: 1, speeds: 0xff })),
+        (&format!("switch-down {switch}"), Fault::Switch(SwitchId(0), false)),
+        (&format!("switch-up {switch}"), Fault::Switch(SwitchId(0), true)),
+        ("addr-add b/eth1 10.0.0.1/8", netdev(NetdevChange::AddAddress(address))),
+        ("addr-del b/eth1 10.0.0.1", netdev(NetdevChange::RemoveAddress(address.address))),
+        ("route-add b/eth1 10.0.0.0/8", netdev(NetdevChange::AddRoute(IpRoute::to_subnet(address)))),
+        ("route-del b/eth1 10.0.0.0/8", netdev(NetdevChange::RemoveRoute(address.subnet()))),
+        ("netdev-down b/eth1", netdev(NetdevChange::Up(false))),
+        ("netdev-up b/eth1", netdev(NetdevChange::Up(true))),
+        ("mtu b/eth1 9000", netdev(NetdevChange::Mtu(9000))),
+        ("mac b/eth1 02:02:02:02:02:02", netdev(NetdevChange::Mac([2; 6]))),
+        ("vlan-add b/eth1 7", netdev(NetdevChange::AddVlan(VlanId(7)))),
+        ("vlan-del b/eth1 7", netdev(NetdevChange::RemoveVlan(VlanId(7)))),
+        ("count b/ib/2 symbol_error 3", Fault::Count(End::Host(port(1, 0, 2)), Counter::SymbolErrors, 3)),
         ("link-down b/ib/2", Fault::Link(End::Host(port(1, 0, 2)), false)),
         ("link-up a", Fault::Link(End::Host(port(0, 0, 1)), true)),
         ("remove b/eth", Fault::Device(device(1, 1), false)),

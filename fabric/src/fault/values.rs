@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{CmCall, Error, Injected, Scope, Step};
+use super::{CmCall, Error, Fault, Injected, Scope, Step};
 use crate::address::Gid;
 use crate::subnet::Abilities;
 use crate::topology::{Counter, DeviceId, End, NodeId, PortId, Rate, SwitchId, Topology};
@@ -83,9 +83,15 @@ pub fn abilities(word: &str) -> Result<Abilities, Error> {
     found.ok_or_else(|| Error(format!("\"{word}\" is no width or speed; write one like 1x, SDR or 2xEDR, or none")))
 }
 
-pub fn counter(word: &str) -> Result<Counter, Error> {
-    let found = Counter::ALL.iter().copied().find(|counter| is_named(word, "", counter.name()));
-    found.ok_or_else(|| unknown("counter", word, Counter::ALL.iter().map(|counter| counter.name())))
+/// The fault that raises a counter, which on a host may be one of its `hw_counters`.
+pub fn raise(end: End, word: &str, amount: u64, topology: &Topology) -> Result<Fault, Error> {
+    let mut faults: Vec<_> = Counter::ALL.iter().map(|it| (it.name(), Fault::Count(end, *it, amount))).collect();
+    if let End::Host(port) = end {
+        let names = topology.device(port.device).identity.hw_counters.table().iter().map(|(name, _)| *name);
+        faults.extend(names.map(|name| (name, Fault::CountInHardware(port, name, amount))));
+    }
+    let found = faults.iter().find(|(name, _)| is_named(word, "", name)).map(|(_, fault)| fault.clone());
+    found.ok_or_else(|| unknown("counter", word, faults.iter().map(|(name, _)| name)))
 }
 
 pub fn scope(word: &str, topology: &Topology) -> Result<Scope, Error> {

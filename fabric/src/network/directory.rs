@@ -30,7 +30,7 @@ fn addresses(port: &Port) -> impl Iterator<Item = Address> {
     let count = if port.link == Link::Infiniband && port.lid != Lid(0) { 1u16 << port.lmc.min(7) } else { 0 };
     let lids = (0..count).map(|bits| Address::Lid(Lid(port.lid.0.wrapping_add(bits))));
     let gids = port.gids.iter().flatten().map(|entry| Address::Gid(entry.gid));
-    let ips = port.netdev.iter().flat_map(|netdev| &netdev.addresses).map(|own| Address::Ip(own.address));
+    let ips = port.netdevs().flat_map(|netdev| &netdev.addresses).map(|own| Address::Ip(own.address));
     lids.chain(gids).chain(ips)
 }
 

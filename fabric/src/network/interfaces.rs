@@ -13,25 +13,6 @@ pub struct Interface<'a> {
 }
 
 impl Interface<'_> {
-    pub fn has(&self, address: IpAddr) -> bool {
-        self.netdev.addresses.iter().any(|own| own.address == address)
-    }
-
-    /// The most specific of the interface's subnets that holds `destination`; among equals, the first.
-    pub fn subnet_of(&self, destination: IpAddr) -> Option<InterfaceAddress> {
-        let subnets = self.netdev.addresses.iter().filter(|own| own.contains(destination));
-        subnets.min_by_key(|own| std::cmp::Reverse(own.prefix_len)).copied()
-    }
-
-    /// The address that packets to `destination` leave with.
-    pub fn source_for(&self, destination: IpAddr) -> Option<IpAddr> {
-        if self.has(destination) {
-            return Some(destination);
-        }
-        let mut same_family = self.netdev.addresses.iter().filter(|own| own.address.is_ipv4() == destination.is_ipv4());
-        self.subnet_of(destination).or_else(|| same_family.next().copied()).map(|own| own.address)
-    }
-
     /// The RDMA port, or the reason why `address` is of no use without one.
     pub fn rdma_port(&self, address: IpAddr) -> Result<PortId, VerbError> {
         let name = &self.netdev.name;
@@ -42,7 +23,9 @@ impl Interface<'_> {
 pub fn of_node(topology: &Topology, node: NodeId) -> impl Iterator<Item = Interface<'_>> {
     let management = Interface { netdev: &topology.node(node).management, port: None };
     let ports = topology.ports_of(node);
-    ports.filter_map(|(id, port)| Some(Interface { netdev: port.netdev.as_ref()?, port: Some(id) })).chain([management])
+    ports
+        .flat_map(|(id, port)| port.netdevs().map(move |netdev| Interface { netdev, port: Some(id) }))
+        .chain([management])
 }
 
 /// The node's addresses in words, for an error that says what would have worked.
@@ -61,11 +44,8 @@ pub fn describe_addresses(topology: &Topology, node: NodeId) -> String {
     }
 }
 
-/// The interface through which a node reaches `destination`. Nodes have no default route.
+/// The interface through which a node reaches `destination`.
 pub fn route(topology: &Topology, node: NodeId, destination: IpAddr) -> Option<Interface<'_>> {
-    let closeness = |interface: &Interface<'_>| {
-        Some(if interface.has(destination) { u8::MAX } else { interface.subnet_of(destination)?.prefix_len })
-    };
-    let candidates = of_node(topology, node).filter(|interface| closeness(interface).is_some());
-    candidates.min_by_key(|interface| std::cmp::Reverse(closeness(interface)))
+    let routed = of_node(topology, node).filter_map(|it| Some((it, it.netdev.route_to(destination)?)));
+    routed.min_by_key(|(it, route)| (!it.netdev.has(destination), route.rank())).map(|(interface, _)| interface)
 }

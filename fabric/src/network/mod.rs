@@ -1,7 +1,9 @@
 //! The one resolver of verbs and rdma_cm: which port an address leads to, and whether packets get there.
 
 mod directory;
+mod hw_counters;
 pub mod interfaces;
+mod ip;
 mod switched;
 
 use std::cell::RefCell;
@@ -9,13 +11,14 @@ use std::net::IpAddr;
 
 pub use directory::Address;
 use directory::Directory;
+pub use ip::{IpHeader, Neighbour, Station};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use switched::Managed;
 
-use crate::address::{AddressVector, Lid};
+use crate::address::{AddressVector, GlobalRoute, Lid};
 use crate::shm::BoardSpec;
 use crate::subnet::Subnets;
-use crate::topology::{DeviceId, GidEntry, GidType, Link, Node, NodeId, Port, PortId, PortState, Topology};
+use crate::topology::{DeviceId, GidEntry, GidType, IpRoute, Link, Node, NodeId, Port, PortId, PortState, Topology};
 use crate::{VerbError, require, verb_error};
 
 /// Two sets of nodes that can't reach each other.
@@ -46,6 +49,7 @@ pub struct Network {
     /// Looking a way up counts what the switches drop, and notes the flow.
     subnets: RefCell<Subnets>,
     flow_meters: u32,
+    tallies: hw_counters::Tallies,
     partitions: Vec<Partition>,
     crashed: FxHashSet<NodeId>,
 }
@@ -77,6 +81,7 @@ impl Network {
             ports,
             subnets,
             flow_meters,
+            tallies: hw_counters::Tallies::default(),
             partitions: Vec::new(),
             crashed: FxHashSet::default(),
         }
@@ -222,9 +227,16 @@ impl Network {
     /// The port that takes a packet sent from `from` to `av`.
     pub fn deliver(&self, from: PortId, av: &AddressVector) -> Result<PortId, String> {
         self.check_up(from)?;
-        let to = self.addressee(from, av)?;
-        self.reachable_at(from, to, av.dlid)?;
-        if let (Some(source), Some(grh)) = (self.source_gid(from, av)?, av.grh) {
+        let global = self.source_gid(from, av)?.zip(av.grh);
+        let to = match global.filter(|_| self.topology.port(from).link == Link::Roce) {
+            Some((source, grh)) => {
+                let hop_limit = (source.kind == GidType::RoceV2).then_some(grh.hop_limit);
+                let header = IpHeader { source: source.gid.to_ip(), destination: grh.dgid.to_ip(), hop_limit };
+                self.ip_destination(Station { port: from, vlan: source.vlan }, header)?.port
+            }
+            None => self.addressee(from, av).and_then(|to| self.reachable_at(from, to, av.dlid).map(|()| to))?,
+        };
+        if let Some((source, grh)) = global {
             let entries = self.topology.port(to).gids.iter().flatten();
             if !entries.into_iter().any(|entry| entry.gid == grh.dgid && entry.kind == source.kind) {
                 return Err(format!(
@@ -253,8 +265,9 @@ impl Network {
         }
     }
 
-    /// The kernel's checks of a new address vector. On RoCE they include finding the destination's MAC address.
-    pub fn check_address(&self, from: PortId, av: &AddressVector) -> Result<(), VerbError> {
+    /// The kernel's checks of a new address vector. On RoCE they include finding the destination's MAC address,
+    /// after which the route's hop limit replaces the program's.
+    pub fn resolve_address(&self, from: PortId, av: &AddressVector) -> Result<AddressVector, VerbError> {
         let (port, number) = (self.topology.port(from), from.number);
         let Some(grh) = av.grh else {
             require!(
@@ -267,7 +280,7 @@ impl Network {
                 EINVAL,
                 "port {number} has IBV_QPF_GRH_REQUIRED, so the address needs a GRH (is_global is 0)"
             );
-            return Ok(());
+            return Ok(*av);
         };
         let (index, length, dgid) = (grh.sgid_index, port.gid_table_len, grh.dgid);
         require!(u32::from(index) < length, EINVAL, "sgid_index is {index}, and port {number} has {length} GID slots");
@@ -286,20 +299,18 @@ impl Network {
         let self_evident =
             source.kind == GidType::RoceV1 && matches!(peer, IpAddr::V6(v6) if v6.is_unicast_link_local());
         if port.link == Link::Infiniband || dgid.is_multicast() || self_evident {
-            return Ok(());
+            return Ok(*av);
         }
         require!(
             own.is_ipv4() == peer.is_ipv4(),
             EINVAL,
             "GID index {index} is {own}, and can't reach {peer}, of the other IP version"
         );
-        let answer = self.addressee(from, av).and_then(|to| if to == from { Ok(()) } else { self.reachable(from, to) });
-        answer.map_err(|cause| {
-            if port.netdev.iter().flat_map(|netdev| &netdev.addresses).any(|subnet| subnet.contains(peer)) {
-                verb_error!(ETIMEDOUT, "{peer} does not answer address resolution: {cause}")
-            } else {
-                verb_error!(ENETUNREACH, "port {number} has no route to {peer}: {cause}")
-            }
-        })
+        let station = Station { port: from, vlan: source.vlan };
+        let route = self.route(station, Some(own), peer)?;
+        let answer = self.next_hop(station, route, peer);
+        answer.map_err(|cause| verb_error!(ETIMEDOUT, "{peer} does not answer address resolution: {cause}"))?;
+        let hop_limit = route.and_then(|route| route.hop_limit).unwrap_or(IpRoute::DEFAULT_HOP_LIMIT);
+        Ok(AddressVector { grh: Some(GlobalRoute { hop_limit, ..grh }), ..*av })
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ContextId;
 use super::atomic::AtomicU64;
 use super::mapping::{self, GRANULE, Mapping, Ref, Shared, Slice, pack, unpack};
-use crate::verbs::{Verb, VerbSet};
+use crate::verbs::{Opcode, Verb, VerbSet};
 
 const LOCKS_PER_DEVICE: usize = 64;
 
@@ -24,6 +24,8 @@ struct Notices {
 struct Counter {
     bytes: AtomicU64,
     packets: AtomicU64,
+    /// Of the receiving direction alone.
+    served: [AtomicU64; 3],
 }
 
 // SAFETY: atomics alone.
@@ -38,6 +40,8 @@ pub struct Traffic {
     pub rx_bytes: u64,
     pub tx_packets: u64,
     pub rx_packets: u64,
+    /// The writes, reads and atomics that the port was the target of.
+    pub served: [u64; 3],
 }
 
 /// The size of a board.
@@ -125,6 +129,20 @@ impl Board {
         self.count(to as usize * 2 + 1, bytes, packets);
     }
 
+    /// Counts a request at its target, if it is one-sided.
+    #[inline]
+    pub fn count_served(&self, at: u32, opcode: Opcode) {
+        let kind = match opcode {
+            Opcode::Write | Opcode::WriteWithImm => 0,
+            Opcode::Read => 1,
+            _ if opcode.is_atomic() => 2,
+            _ => return,
+        };
+        if let Some(counter) = self.counters.get(at as usize * 2 + 1) {
+            counter.served[kind].fetch_add(1, Relaxed);
+        }
+    }
+
     #[inline]
     fn count(&self, index: usize, bytes: u64, packets: u32) {
         if let Some(counter) = self.counters.get(index) {
@@ -138,7 +156,8 @@ impl Board {
         let read = |counter: &Counter| (counter.bytes.load(Relaxed), counter.packets.load(Relaxed));
         let [(tx_bytes, tx_packets), (rx_bytes, rx_packets)] =
             [0, 1].map(|side| read(&self.counters[port as usize * 2 + side]));
-        Traffic { tx_bytes, rx_bytes, tx_packets, rx_packets }
+        let served = self.counters[port as usize * 2 + 1].served.each_ref().map(|count| count.load(Relaxed));
+        Traffic { tx_bytes, rx_bytes, tx_packets, rx_packets, served }
     }
 
     /// The lock for an atomic operation through `device` on the word at `address`. It depends on the offset in the

@@ -62,6 +62,7 @@ impl Subnets {
                 rx_bytes: sum.rx_bytes.wrapping_add(part.rx_bytes),
                 tx_packets: sum.tx_packets.wrapping_add(part.tx_packets),
                 rx_packets: sum.rx_packets.wrapping_add(part.rx_packets),
+                served: std::array::from_fn(|kind| sum.served[kind].wrapping_add(part.served[kind])),
             }
         })
     }

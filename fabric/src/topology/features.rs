@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const ZERO_BASED = 1 << 9;
         const DMABUF = 1 << 10;
         const ECE = 1 << 11;
+        /// `ports/N/counters`, which Linux makes only for a driver that answers performance queries.
+        const PORT_COUNTERS = 1 << 12;
     }
 }
 

@@ -1,11 +1,10 @@
 //! A topology with every default filled in. Sysfs, verbs, netlink and the connection manager all read this one model.
 
 use std::fmt;
-use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dialect, Features, Rate, Wiring};
+use super::{Dialect, Features, Gateway, HwCounters, Netdev, Rate, VlanId, Wiring};
 use crate::address::{Gid, Guid, Lid, Mtu, Pkey};
 
 /// A whole cluster.
@@ -15,6 +14,8 @@ pub struct Topology {
     pub wiring: Wiring,
     /// Faults to arm at the start, each in the words of `fakeverbs fault`.
     pub faults: Vec<String>,
+    /// The interfaces of the networks' IP routers.
+    pub gateways: Vec<Gateway>,
 }
 
 /// A node, by its index in [`Topology::nodes`].
@@ -101,6 +102,7 @@ pub struct Identity {
     pub hw_ver: u32,
     /// Empty if the kernel driver has no such attribute.
     pub hca_type: String,
+    pub hw_counters: HwCounters,
 }
 
 /// The PCI function behind a device.
@@ -118,6 +120,20 @@ pub struct Pci {
     /// The PCI Express generation, 1 to 6.
     pub generation: u8,
     pub lanes: u8,
+    /// The device id of its virtual functions.
+    pub vf_device: u16,
+    pub sriov: Sriov,
+}
+
+/// A PCI function's part in SR-IOV.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Sriov {
+    #[default]
+    Off,
+    /// `functions` are the enabled virtual ones, with or without an RDMA device.
+    Physical { total_vfs: u16, functions: Vec<PciAddress> },
+    /// `physical` is an index in [`Node::devices`].
+    Virtual { physical: usize },
 }
 
 /// A place in the emulated PCI domain. Bus 0 holds the bridges.
@@ -212,6 +228,16 @@ pub struct Port {
     pub grh_required: bool,
     /// The Ethernet interface, or the IPoIB one.
     pub netdev: Option<Netdev>,
+    /// The VLANs on `netdev`.
+    pub vlans: Vec<Netdev>,
+    /// The part of the network that the port is plugged into. Only routed packets pass from one to another.
+    pub segment: u32,
+    /// While an Ethernet port's netdev is down, the state that the cable would give it.
+    pub state_when_up: Option<PortState>,
+    /// The entries that each of its IP addresses gets in the GID table.
+    pub gid_types: Vec<GidType>,
+    /// The slots before this one belong to other containers.
+    pub first_gid_index: u8,
 }
 
 /// What a port speaks.
@@ -255,6 +281,8 @@ pub enum PortState {
 pub struct GidEntry {
     pub gid: Gid,
     pub kind: GidType,
+    /// The VLAN of the netdev that it belongs to.
+    pub vlan: Option<VlanId>,
 }
 
 /// The encapsulation that a GID selects. The discriminants are those of `ibv_gid_type`.
@@ -263,45 +291,6 @@ pub enum GidType {
     Ib = 0,
     RoceV1,
     RoceV2,
-}
-
-/// A network interface.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Netdev {
-    pub name: String,
-    /// Unique in the node: `lo` is 1, `eth0` is 2, and the ports' interfaces follow.
-    pub ifindex: u32,
-    pub mac: [u8; 6],
-    pub mtu: u32,
-    /// Every address, the IPv6 link-local one included.
-    pub addresses: Vec<InterfaceAddress>,
-    /// The interfaces under this one, if it is a bond. They exist only in sysfs.
-    pub bond_links: Vec<String>,
-}
-
-/// An IP address with its prefix length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct InterfaceAddress {
-    pub address: IpAddr,
-    pub prefix_len: u8,
-}
-
-impl InterfaceAddress {
-    /// Whether `other` is in this address's subnet.
-    pub fn contains(&self, other: IpAddr) -> bool {
-        let common = match (self.address, other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        common >= u32::from(self.prefix_len)
-    }
-}
-
-impl fmt::Display for InterfaceAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.prefix_len)
-    }
 }
 
 /// A name that no node of the topology has.
@@ -376,6 +365,13 @@ impl Topology {
     /// `NODE/DEVICE/PORT`.
     pub fn port_name(&self, id: PortId) -> String {
         format!("{}/{}", self.device_name(id.device), id.number)
+    }
+}
+
+impl Node {
+    /// The interfaces of all its ports, VLANs included.
+    pub fn port_netdevs(&self) -> impl Iterator<Item = &Netdev> + Clone {
+        self.devices.iter().flat_map(|device| &device.ports).flat_map(Port::netdevs)
     }
 }
 

@@ -32,9 +32,8 @@ pub const DEFAULT_FIXTURE: &str = "ib-pair";
 /// The built-in topologies.
 pub const FIXTURES: &[Builtin] = builtins!("":
     "ib-pair", "roce-pair", "iwarp-pair", "fat-tree", "back-to-back", "bond", "container-subset", "gid-holes",
-    "grh-required", "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name", "ports-not-up",
-    "soft-roce", "vpi",
-    "zero-guid"
+    "gpu-rails", "grh-required", "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name",
+    "ports-not-up", "routed-roce", "soft-roce", "sriov", "vlan", "vpi", "zero-guid"
 );
 
 /// The hardware models. The first is the default, and the others state how they differ from it.

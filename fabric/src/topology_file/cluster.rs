@@ -7,11 +7,12 @@ use rustc_hash::FxHashMap;
 use super::document::{Problem, Result, Table, Value, quoted};
 use super::hostlist::Hostlist;
 use super::port::{Interfaces, Position};
-use super::{device, gids, spelling, uniqueness, wiring};
+use super::{device, ethernet, spelling, sriov, uniqueness, wiring};
 use crate::address::Lid;
 use crate::fault;
 use crate::topology::{
-    Device, InterfaceAddress, Link, Manager, Netdev, Node, NodeType, Port, PortId, PortState, Topology, Wiring,
+    Device, InterfaceAddress, Link, Manager, Netdev, Node, NodeType, Port, PortId, PortState, Sriov, Topology, Wiring,
+    eui64, link_local,
 };
 
 /// The most nodes in a topology.
@@ -42,7 +43,9 @@ pub fn build(root: Table) -> Result<Topology> {
     }
     let managers = [("built-in", Manager::BuiltIn), ("external", Manager::External)];
     let manager = root.read("subnet_manager", |value| value.choice(&managers))?.unwrap_or_default();
-    let mut topology = Topology { nodes, wiring: Wiring { manager, ..Wiring::default() }, faults: Vec::new() };
+    let mut topology =
+        Topology { nodes, wiring: Wiring { manager, ..Wiring::default() }, faults: Vec::new(), gateways: Vec::new() };
+    ethernet::place_routers(&mut topology);
     uniqueness::check(&topology, &tables)?;
     wiring::read(root, &mut topology)?;
     wiring::complete(&mut topology, |port| port_table(&tables, port))?;
@@ -93,15 +96,15 @@ fn node(table: Table, name: String, index: usize) -> Result<Node> {
     let device_tables = table.tables("device", MAX_NODE_DEVICES)?;
     let mut interfaces = Interfaces::new(&device_tables)?;
     let mut devices = Vec::with_capacity(device_tables.len());
-    for table in device_tables {
-        devices.push(device::build(table, (index, &name), &devices, &mut interfaces)?);
+    for table in &device_tables {
+        devices.push(device::build(*table, (index, &name), &devices, &mut interfaces)?);
     }
     assign_pci_buses(&mut devices);
+    sriov::connect(&mut devices, &device_tables)?;
 
     let mac = Position { node: index, device: MAX_NODE_DEVICES, port: 0 }.mac();
-    let addresses = vec![gids::link_local(gids::eui64(mac))];
-    let management =
-        Netdev { name: interfaces.management_name(), ifindex: 2, mac, mtu: 1500, addresses, bond_links: Vec::new() };
+    let addresses = vec![link_local(eui64(mac))];
+    let management = Netdev { addresses, ..Netdev::new(interfaces.management_name(), 2, mac, 1500) };
     let (memlock, follows_ulimit) = table.read("memlock", memlock)?.unwrap_or_default();
     Ok(Node { name, management, memlock, follows_ulimit, devices })
 }
@@ -118,7 +121,8 @@ fn memlock(value: Value) -> Result<(Option<u64>, bool)> {
 fn assign_pci_buses(devices: &mut [Device]) {
     let taken: Vec<u8> = devices.iter().map(|device| device.pci.address.bus).collect();
     let free = (1..=u8::MAX).filter(|bus| !taken.contains(bus));
-    for (device, bus) in devices.iter_mut().filter(|device| device.pci.address.bus == 0).zip(free) {
+    let cards = devices.iter_mut().filter(|device| !matches!(device.pci.sriov, Sriov::Virtual { .. }));
+    for (device, bus) in cards.filter(|device| device.pci.address.bus == 0).zip(free) {
         device.pci.address.bus = bus;
     }
 }
@@ -134,7 +138,7 @@ fn assign_management_addresses(topology: &mut Topology, tables: &[Table]) -> Res
     let clash = |(base, prefix_len): (Ipv4Addr, u8)| {
         let subnet = InterfaceAddress { address: base.into(), prefix_len };
         let overlaps = |used: &InterfaceAddress| used.contains(subnet.address) || subnet.contains(used.address);
-        topology.ports().find(|(_, port)| port.netdev.iter().flat_map(|netdev| &netdev.addresses).any(overlaps))
+        topology.ports().find(|(_, port)| port.netdevs().flat_map(|netdev| &netdev.addresses).any(overlaps))
     };
     let (base, prefix_len) = if topology.nodes.len() <= 254 && clash(SMALL_MANAGEMENT_SUBNET).is_none() {
         SMALL_MANAGEMENT_SUBNET

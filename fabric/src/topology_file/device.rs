@@ -3,7 +3,7 @@
 use super::document::{Result, Table, Value};
 use super::hardware::{CARD_KEYS, Hardware};
 use super::port::{self, Interfaces, Position};
-use super::{catalog, limits, spelling};
+use super::{catalog, limits, spelling, sriov};
 use crate::address::Guid;
 use crate::topology::{Cdev, Device, Link, NodeType};
 
@@ -20,11 +20,17 @@ pub fn port_tables(device: Table) -> Result<Vec<Table>> {
 
 /// Builds the device that comes after `earlier` on its node. Its PCI address stays zero unless the table gives one.
 pub fn build(table: Table, node: (usize, &str), earlier: &[Device], interfaces: &mut Interfaces) -> Result<Device> {
-    table.allow("device key", &[KEYS, CARD_KEYS])?;
+    table.allow("device key", &[KEYS, CARD_KEYS, sriov::KEYS])?;
     let model = table.read("model", |value| {
         catalog::model(&value.spelled("a model's name", |text| Some(text.to_owned()))?).or_else(|e| value.refuse(e))
     })?;
+    let physical = sriov::physical_function(table, earlier)?;
+    let card = physical.map(|index| &earlier[index]);
+    let model = model.or_else(|| catalog::model(&card?.identity.model).ok());
     let mut hardware = Hardware::of(model.unwrap_or(&catalog::MODELS[0])).clone();
+    if let Some(physical) = physical {
+        sriov::make_virtual(&mut hardware, physical, &earlier[physical]);
+    }
 
     let port_tables = port_tables(table)?;
     let links = port_tables.iter().map(|port| port::link(*port, &hardware)).collect::<Result<Vec<_>>>()?;
@@ -57,7 +63,9 @@ pub fn build(table: Table, node: (usize, &str), earlier: &[Device], interfaces: 
         cdev: table.read("cdev", |value| value.choice(&cdevs))?.unwrap_or(Cdev::Present),
         node_type: hardware.node_type.unwrap_or(if is_iwarp { NodeType::Rnic } else { NodeType::Ca }),
         node_guid,
-        sys_image_guid: table.read("sys_image_guid", guid)?.unwrap_or(node_guid),
+        sys_image_guid: table
+            .read("sys_image_guid", guid)?
+            .unwrap_or(card.map_or(node_guid, |card| card.sys_image_guid)),
         node_desc,
         identity: hardware.identity,
         pci: hardware.pci,

@@ -6,7 +6,7 @@ use super::catalog::{Builtin, MODELS};
 use super::document::{self, Result, Table, Value};
 use super::{limits, spelling};
 use crate::address::Mtu;
-use crate::topology::{Dialect, Features, GidType, Identity, Limits, Link, NodeType, Pci, Rate};
+use crate::topology::{Dialect, Features, GidType, HwCounters, Identity, Limits, Link, NodeType, Pci, Rate};
 
 /// The longest GID or pkey table.
 pub const MAX_TABLE_LEN: u16 = 1024;
@@ -27,6 +27,7 @@ pub const CARD_KEYS: &[&str] = &[
     "limits",
     "lacks",
     "dialect",
+    "hw_counters",
 ];
 
 /// The keys that [`PortHardware::apply`] reads.
@@ -122,6 +123,7 @@ impl Hardware {
         table.set("vendor_id", &mut identity.vendor_id, |value| value.within(0..=u32::MAX))?;
         table.set("vendor_part_id", &mut identity.vendor_part_id, |value| value.within(0..=u32::MAX))?;
         table.set("hw_ver", &mut identity.hw_ver, |value| value.within(0..=u32::MAX))?;
+        table.set("hw_counters", &mut identity.hw_counters, |value| value.choice(&HwCounters::NAMES))?;
         table.set("lacks", &mut self.limits.lacks, features)?;
         table.set("dialect", &mut self.limits.dialect, |value| {
             value.choice(&[("plain", Dialect::Plain), ("mlx5", Dialect::Mlx5)])
@@ -149,12 +151,13 @@ impl PortHardware {
 }
 
 fn apply_pci(table: Table, pci: &mut Pci) -> Result<()> {
-    let ids = ["vendor", "device", "subsystem_vendor", "subsystem_device"];
+    let ids = ["vendor", "device", "subsystem_vendor", "subsystem_device", "vf_device"];
     table.allow("pci key", &[&ids, &["address", "driver", "numa_node", "generation", "lanes"]])?;
     if let Some(vendor) = table.read("vendor", pci_id)? {
         (pci.vendor, pci.subsystem_vendor) = (vendor, vendor);
     }
     table.set("device", &mut pci.device, pci_id)?;
+    table.set("vf_device", &mut pci.vf_device, pci_id)?;
     table.set("subsystem_vendor", &mut pci.subsystem_vendor, pci_id)?;
     table.set("subsystem_device", &mut pci.subsystem_device, pci_id)?;
     table.set("address", &mut pci.address, |value| {

@@ -4,12 +4,15 @@ mod catalog;
 mod cluster;
 mod device;
 mod document;
+mod ethernet;
+#[cfg(test)]
+mod ethernet_tests;
 mod gids;
 mod hardware;
 mod hostlist;
 mod limits;
 mod port;
-pub mod spelling;
+pub mod sriov;
 #[cfg(test)]
 mod tests;
 mod uniqueness;
@@ -21,11 +24,12 @@ use std::path::Path;
 
 pub use catalog::{Builtin, DEFAULT_FIXTURE, FIXTURES, MODELS, fixture, model};
 pub use cluster::{MAX_NODES, MAX_PORTS};
-pub use gids::{eui64, is_link_local};
+pub use ethernet::MAX_VLANS;
 pub use hardware::Hardware;
 pub use limits::limit_maximum;
 pub use wiring::{MAX_CABLES, MAX_SWITCHES};
 
+use crate::spelling;
 use crate::topology::Topology;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;

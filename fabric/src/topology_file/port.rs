@@ -1,20 +1,16 @@
 //! One `[[node.device.port]]`, with its netdev.
 
-use std::net::IpAddr;
-
 use super::document::{Result, Table, Value};
 use super::hardware::{Hardware, MAX_TABLE_LEN, PORT_KEYS};
-use super::{device, gids, spelling};
+use super::{device, ethernet, gids, spelling};
 use crate::address::{Guid, Lid, Mtu, Pkey};
-use crate::topology::{InterfaceAddress, Link, Netdev, Port, PortState};
+use crate::topology::{
+    IPV6_MIN_MTU, InterfaceAddress, Link, Netdev, Port, PortState, eui64, is_link_local, link_local,
+};
 
 const KEYS: &[&str] = &["link", "network", "state", "pkeys", "guid", "sm_lid", "grh_required"];
-const NETDEV_KEYS: &[&str] = &["netdev", "addresses", "mtu", "mac", "bond"];
+const NETDEV_KEYS: &[&str] = &["netdev", "addresses", "mtu", "mac", "bond", "vlan"];
 
-/// The headers that the kernel leaves room for when it fits a RoCE MTU into the netdev's.
-const ROCE_HEADERS: u32 = 96;
-/// The kernel turns IPv6 off on an interface with a smaller MTU.
-const IPV6_MIN_MTU: u32 = 1280;
 /// Two GIDs each, with the link-local address, fill the 256 slots that an address vector can name.
 const MAX_ADDRESSES: usize = 127;
 
@@ -59,6 +55,9 @@ impl Interfaces {
             for port in device::port_tables(*device)? {
                 given.extend(port.read("netdev", netdev_name)?);
                 given.extend(bond_links(port)?);
+                for vlan in ethernet::vlan_tables(port)? {
+                    given.extend(vlan.read("netdev", netdev_name)?);
+                }
             }
         }
         given.sort();
@@ -73,6 +72,11 @@ impl Interfaces {
     pub fn management_name(&self) -> String {
         let fallbacks = (0..=u32::MAX).map(|number| format!("mgmt{number}"));
         std::iter::once("eth0".to_owned()).chain(fallbacks).find(|name| !self.is_given(name)).unwrap_or_default()
+    }
+
+    fn next_ifindex(&mut self) -> u32 {
+        self.last_ifindex += 1;
+        self.last_ifindex
     }
 
     fn default_name(&mut self, link: Link) -> String {
@@ -92,7 +96,7 @@ impl Interfaces {
 
 /// Checks a port's keys, and reads its link. `ethernet` means whichever the card speaks there.
 pub fn link(table: Table, hardware: &Hardware) -> Result<Link> {
-    table.allow("port key", &[KEYS, NETDEV_KEYS, gids::KEYS, PORT_KEYS])?;
+    table.allow("port key", &[KEYS, NETDEV_KEYS, ethernet::ROUTE_KEYS, gids::KEYS, PORT_KEYS])?;
     let Some(value) = table.get("link") else { return Ok(hardware.links[0]) };
     let ethernet = hardware.links.iter().copied().find(|link| *link != Link::Infiniband).unwrap_or(Link::Roce);
     let link = value.choice(&[
@@ -119,16 +123,12 @@ pub fn build(table: Table, link: Link, card: &Hardware, at: Position, interfaces
     let state = table.read("state", |value| value.choice(&states))?.unwrap_or(PortState::Active);
     let guid = table.read("guid", device::guid)?.unwrap_or(at.guid());
 
-    let has_netdev = link != Link::Infiniband || NETDEV_KEYS.iter().any(|key| table.get(key).is_some());
-    let netdev = has_netdev.then(|| netdev(table, link, at, guid, interfaces)).transpose()?;
+    let mut netdev_keys = NETDEV_KEYS.iter().chain(ethernet::ROUTE_KEYS);
+    let has_netdev = link != Link::Infiniband || netdev_keys.any(|key| table.get(key).is_some());
+    let netdev = has_netdev.then(|| own_netdev(table, link, at, guid, interfaces)).transpose()?;
 
     let max_mtu = hardware.max_mtu.unwrap_or(Mtu::B4096);
-    let room = match (link, &netdev) {
-        (Link::Roce, Some(netdev)) => netdev.mtu - ROCE_HEADERS,
-        (Link::Iwarp, Some(netdev)) => netdev.mtu,
-        _ => u32::MAX,
-    };
-    let fitting = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() <= room).unwrap_or(Mtu::B256);
+    let fitting = netdev.as_ref().map_or(Mtu::B4096, |netdev| netdev.path_mtu(link));
     if table.get("active_mtu").is_some() && hardware.active_mtu > Some(max_mtu) {
         return table.refuse("active_mtu", format!("active_mtu is above the port's max_mtu, {}", max_mtu.bytes()));
     }
@@ -156,9 +156,14 @@ pub fn build(table: Table, link: Link, card: &Hardware, at: Position, interfaces
         active_speed: hardware.rate.speed,
         cap_flags: hardware.cap_flags,
         grh_required: table.read("grh_required", Value::flag)?.unwrap_or(false),
+        vlans: vlans(table, link, netdev.as_ref(), interfaces)?,
         netdev,
+        segment: 0,
+        state_when_up: None,
+        gid_types: if link == Link::Roce && !gids::is_usnic(card.node_type) { hardware.gid_types } else { Vec::new() },
+        first_gid_index: table.read("first_gid_index", |value| value.within(0..=u8::MAX))?.unwrap_or(0),
     };
-    port.gids = gids::table(table, &port, &hardware.gid_types, card.node_type)?;
+    port.gids = gids::table(table, &port, card.node_type)?;
     port.gid_table_len = table_len(table, "gid_table_len", hardware.gid_table_len, port.gids.len())?.into();
     Ok(port)
 }
@@ -171,28 +176,49 @@ fn table_len(table: Table, key: &str, length: u16, used: usize) -> Result<u16> {
     Ok(length.max(used as u16))
 }
 
-fn netdev(table: Table, link: Link, at: Position, guid: Guid, interfaces: &mut Interfaces) -> Result<Netdev> {
+fn own_netdev(table: Table, link: Link, at: Position, guid: Guid, interfaces: &mut Interfaces) -> Result<Netdev> {
     let is_ipoib = link == Link::Infiniband;
     let name = table.read("netdev", netdev_name)?.unwrap_or_else(|| interfaces.default_name(link));
-    let mac = table.read("mac", |value| {
-        value.spelled("a unicast MAC address such as \"02:00:00:12:34:56\"", |text| {
-            spelling::mac(text).filter(|mac| mac[0] & 1 == 0 && *mac != [0; 6])
-        })
-    })?;
-    let mac = mac.unwrap_or(at.mac());
-    let mtu = table.read("mtu", |value| value.within(Mtu::B256.bytes() + ROCE_HEADERS..=65520))?;
-    let mtu = mtu.unwrap_or(if is_ipoib { 2044 } else { 1500 });
+    let plain = Netdev::new(name, interfaces.next_ifindex(), at.mac(), if is_ipoib { 2044 } else { 1500 });
+    configure(table, Netdev { bond_links: bond_links(table)?, ..plain }, is_ipoib.then_some(guid))
+}
 
-    let mut addresses = table.read("addresses", |value| value.list(MAX_ADDRESSES, address))?.unwrap_or_default();
-    if mtu < IPV6_MIN_MTU {
-        if addresses.iter().any(|entry| entry.address.is_ipv6()) {
+fn vlans(table: Table, link: Link, parent: Option<&Netdev>, interfaces: &mut Interfaces) -> Result<Vec<Netdev>> {
+    let mut vlans: Vec<Netdev> = Vec::new();
+    for entry in ethernet::vlan_tables(table)? {
+        let Some(parent) = parent.filter(|_| link != Link::Infiniband) else {
+            return table.refuse("vlan", "vlan is for Ethernet ports; InfiniBand has pkeys");
+        };
+        let Some(id) = entry.read("id", ethernet::vlan_id)? else { return entry.refuse("id", "a VLAN needs an id") };
+        if vlans.iter().any(|other| other.vlan == Some(id)) {
+            return entry.refuse("id", format!("duplicate VLAN {id} on {}", parent.name));
+        }
+        let name = entry.read("netdev", netdev_name)?.unwrap_or_else(|| id.default_name(&parent.name));
+        let plain = Netdev::new(name, interfaces.next_ifindex(), parent.mac, parent.mtu);
+        let vlan = configure(entry, Netdev { vlan: Some(id), ..plain }, None)?;
+        if vlan.mtu > parent.mtu {
+            return entry.refuse("mtu", format!("a VLAN's mtu can't be above that of {}, {}", parent.name, parent.mtu));
+        }
+        vlans.push(vlan);
+    }
+    Ok(vlans)
+}
+
+/// Applies the keys that ports and VLANs share. IPoIB makes its link-local address from the port's `guid`.
+fn configure(table: Table, mut netdev: Netdev, guid: Option<Guid>) -> Result<Netdev> {
+    table.set("mac", &mut netdev.mac, |value| {
+        value.spelled("a unicast MAC address such as \"02:00:00:12:34:56\"", spelling::unicast_mac)
+    })?;
+    table.set("mtu", &mut netdev.mtu, |value| value.within(Netdev::MTUS))?;
+    table.set("addresses", &mut netdev.addresses, |value| value.list(MAX_ADDRESSES, address))?;
+    if netdev.mtu < IPV6_MIN_MTU {
+        if netdev.addresses.iter().any(|entry| entry.address.is_ipv6()) {
             return table.refuse("mtu", format!("an interface with an IPv6 address needs an mtu of {IPV6_MIN_MTU}"));
         }
-    } else if !addresses.iter().any(|entry| gids::is_link_local(entry.address)) {
-        addresses.push(gids::link_local(if is_ipoib { guid.0 } else { gids::eui64(mac) }));
+    } else if !netdev.addresses.iter().any(|entry| is_link_local(entry.address)) {
+        netdev.addresses.push(link_local(guid.map_or(eui64(netdev.mac), |guid| guid.0)));
     }
-    interfaces.last_ifindex += 1;
-    Ok(Netdev { name, ifindex: interfaces.last_ifindex, mac, mtu, addresses, bond_links: bond_links(table)? })
+    Ok(Netdev { routes: ethernet::routes(table, &netdev)?, ..netdev })
 }
 
 fn netdev_name(value: Value) -> Result<String> {
@@ -209,13 +235,8 @@ fn bond_links(table: Table) -> Result<Vec<String>> {
 
 fn address(value: Value) -> Result<InterfaceAddress> {
     let entry = value.spelled("IP addresses such as \"198.51.100.1/24\"", spelling::interface_address)?;
-    let address = entry.address;
-    let is_special = match address {
-        IpAddr::V4(v4) => v4.is_broadcast(),
-        IpAddr::V6(v6) => v6.to_ipv4_mapped().is_some(),
-    };
-    if is_special || address.is_loopback() || address.is_multicast() || address.is_unspecified() {
-        return value.refuse(format!("{address} can't be a port's address"));
+    if !entry.is_assignable() {
+        return value.refuse(format!("{} can't be a port's address", entry.address));
     }
     Ok(entry)
 }

@@ -1,13 +1,15 @@
 //! What no two nodes, devices or ports may share, and what the ports of one network must.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::IpAddr;
 
 use super::document::{Problem, Result, Table, Value};
-use super::{device, gids};
+use super::{device, ethernet};
 use crate::address::{Gid, Guid, Lid};
-use crate::topology::{DeviceId, Link, NodeId, PciAddress, Port, PortId, PortState, Topology};
+use crate::topology::{
+    DeviceId, Link, Netdev, NodeId, PciAddress, Port, PortId, PortState, Topology, VlanId, is_link_local,
+};
 
 /// Something that has one owner: in the topology, or within the node or the network named with it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,10 +20,10 @@ enum Claim<'a> {
     NodeGuid(Guid),
     PortGuid(Guid),
     Address(IpAddr),
-    LinkLocal(&'a str, IpAddr),
-    Mac(&'a str, [u8; 6]),
+    LinkLocal(&'a str, Option<VlanId>, IpAddr),
+    Mac(&'a str, Option<VlanId>, [u8; 6]),
     Lid(&'a str, Lid),
-    Gid(&'a str, Gid),
+    Gid(&'a str, Option<VlanId>, Gid),
 }
 
 impl fmt::Display for Claim<'_> {
@@ -32,10 +34,10 @@ impl fmt::Display for Claim<'_> {
             Self::Pci(_, address) => write!(f, "PCI address {address}"),
             Self::NodeGuid(guid) => write!(f, "node GUID {guid}"),
             Self::PortGuid(guid) => write!(f, "port GUID {guid}"),
-            Self::Address(address) | Self::LinkLocal(_, address) => write!(f, "address {address}"),
-            Self::Mac(_, mac) => write!(f, "MAC address {}", mac.map(|byte| format!("{byte:02x}")).join(":")),
+            Self::Address(address) | Self::LinkLocal(.., address) => write!(f, "address {address}"),
+            Self::Mac(.., mac) => write!(f, "MAC address {}", mac.map(|byte| format!("{byte:02x}")).join(":")),
             Self::Lid(_, lid) => write!(f, "LID {}", lid.0),
-            Self::Gid(_, gid) => write!(f, "GID {gid}"),
+            Self::Gid(.., gid) => write!(f, "GID {gid}"),
         }
     }
 }
@@ -48,12 +50,14 @@ struct Claims<'a> {
     /// With the place where the owner's table states the claim, if it does.
     owners: HashMap<Claim<'a>, (Owner, Option<usize>)>,
     networks: HashMap<&'a str, PortId>,
+    gateways: HashSet<IpAddr>,
 }
 
 /// Checks `topology`, whose nodes came from `tables`, before the remaining LIDs are assigned.
 pub fn check(topology: &Topology, tables: &[Table]) -> Result<()> {
     let mut names = HashMap::new();
-    let mut claims = Claims { topology, owners: HashMap::new(), networks: HashMap::new() };
+    let gateways = topology.gateways.iter().map(|gateway| gateway.address).collect();
+    let mut claims = Claims { topology, owners: HashMap::new(), networks: HashMap::new(), gateways };
     for ((node, table), id) in topology.nodes.iter().zip(tables).zip((0..).map(NodeId)) {
         // Host names resolve without regard to case.
         if let Some(first) = names.insert(node.name.to_ascii_lowercase(), &node.name) {
@@ -109,13 +113,6 @@ impl<'a> Claims<'a> {
             let (ours, theirs, first) = (port.link.name(), link.name(), self.topology.port_name(first));
             return table.refuse("network", format!("this port is {ours}, but {first} on {network:?} is {theirs}"));
         }
-        if let Some(netdev) = &port.netdev {
-            self.claim(Claim::NetdevName(id.device.node, &netdev.name), owner, table, "netdev")?;
-            for name in &netdev.bond_links {
-                self.claim(Claim::NetdevName(id.device.node, name), owner, table, "bond")?;
-            }
-            self.claim(Claim::Mac(network, netdev.mac), owner, table, "mac")?;
-        }
         if port.link == Link::Infiniband && table.get("lid").is_some() {
             self.lids(port, owner, table)?;
         }
@@ -124,15 +121,31 @@ impl<'a> Claims<'a> {
         if has_guid {
             self.claim(Claim::PortGuid(port.guid), owner, table, "guid")?;
         }
-        for address in port.netdev.iter().flat_map(|netdev| &netdev.addresses).map(|entry| entry.address) {
-            if !gids::is_link_local(address) {
-                self.claim(Claim::Address(address), owner, table, "addresses")?;
-            } else if has_guid {
-                self.claim(Claim::LinkLocal(network, address), owner, table, "addresses")?;
-            }
+        for (netdev, table) in port.netdevs().zip([table].into_iter().chain(ethernet::vlan_tables(table)?)) {
+            self.netdev(port, netdev, owner, table)?;
         }
         for entry in port.gids.iter().flatten().filter(|_| has_guid) {
-            self.claim(Claim::Gid(network, entry.gid), owner, table, "gids")?;
+            self.claim(Claim::Gid(network, entry.vlan, entry.gid), owner, table, "gids")?;
+        }
+        Ok(())
+    }
+
+    fn netdev(&mut self, port: &'a Port, netdev: &'a Netdev, owner: Owner, table: Table) -> Result<()> {
+        let (network, node) = (port.network.as_str(), owner.0.node);
+        self.claim(Claim::NetdevName(node, &netdev.name), owner, table, "netdev")?;
+        for name in &netdev.bond_links {
+            self.claim(Claim::NetdevName(node, name), owner, table, "bond")?;
+        }
+        self.claim(Claim::Mac(network, netdev.vlan, netdev.mac), owner, table, "mac")?;
+        for address in netdev.addresses.iter().map(|entry| entry.address) {
+            if self.gateways.contains(&address) {
+                let cause = format!("{address} is a gateway, which is a router's address and can't be a port's");
+                return table.refuse("addresses", cause);
+            } else if !is_link_local(address) {
+                self.claim(Claim::Address(address), owner, table, "addresses")?;
+            } else if port.guid != Guid(0) {
+                self.claim(Claim::LinkLocal(network, netdev.vlan, address), owner, table, "addresses")?;
+            }
         }
         Ok(())
     }

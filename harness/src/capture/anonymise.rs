@@ -5,10 +5,9 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fabric::address::{Gid, Guid};
-use fabric::topology::InterfaceAddress;
-use fabric::topology_file::{eui64, is_link_local};
+use fabric::topology::{InterfaceAddress, eui64, is_link_local};
 
-use super::host::{Host, Netdev};
+use super::host::{Host, Netdev, Port};
 
 /// The bit of an EUI-64 that IPv6 inverts.
 const LOCAL_BIT: u64 = 2 << 56;
@@ -35,10 +34,11 @@ struct Subnet {
 pub fn host(host: &mut Host) {
     let mut new = Replacements::default();
     host.name = None;
-    host.notes.push("the host's name, node descriptions, GUIDs, MACs and addresses are replaced".to_owned());
+    host.notes.iter_mut().for_each(hide_identifiers);
+    host.notes.push("the host's name, node descriptions, GUIDs, MACs, addresses and routes are replaced".to_owned());
 
     // MACs come first, as other identifiers follow from them; and wide subnets before those inside them.
-    let netdevs = || host.devices.iter().flat_map(|device| &device.ports).flat_map(|port| &port.netdev);
+    let netdevs = || host.devices.iter().flat_map(|device| &device.ports).flat_map(Port::netdevs);
     netdevs().filter_map(|netdev| netdev.mac).for_each(|mac| _ = new.mac(mac));
     let mut addresses: Vec<_> = netdevs().flat_map(|netdev| netdev.addresses.clone()).collect();
     addresses.sort_by_key(|entry| entry.prefix_len);
@@ -46,18 +46,32 @@ pub fn host(host: &mut Host) {
 
     for device in &mut host.devices {
         device.node_desc = None;
+        device.notes.iter_mut().for_each(hide_identifiers);
         new.name(&mut device.name, "rdma");
         for guid in [&mut device.node_guid, &mut device.sys_image_guid].into_iter().flatten() {
             *guid = Guid(new.identifier(guid.0));
         }
         let has_ip_gids: Vec<_> = device.ports.iter().map(|port| device.has_ip_gids(port)).collect();
         for (port, has_ip_gids) in device.ports.iter_mut().zip(has_ip_gids) {
+            port.notes.iter_mut().for_each(hide_identifiers);
             for slot in &mut port.gids {
                 slot.gid = if has_ip_gids { Gid::from_ip(new.address(slot.gid.to_ip())) } else { new.gid(slot.gid) };
             }
-            port.netdev.iter_mut().for_each(|netdev| new.netdev(netdev));
+            port.gids.iter_mut().flat_map(|slot| &mut slot.netdev).for_each(|name| new.name(name, "net"));
+            port.netdevs_mut().for_each(|netdev| new.netdev(netdev));
         }
     }
+}
+
+/// udev can put a MAC or a GUID in a name, as in `enx0002c9f9bfa0`.
+fn has_identifier(name: &str) -> bool {
+    name.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= 12)
+}
+
+/// A note may quote such a name, or a damaged GUID or GID.
+fn hide_identifiers(note: &mut String) {
+    let is_telling = |word: &str| has_identifier(word) || word.trim_end_matches(':').contains(':');
+    *note = note.split(' ').map(|word| if is_telling(word) { "(hidden)" } else { word }).collect::<Vec<_>>().join(" ");
 }
 
 impl Replacements {
@@ -65,11 +79,16 @@ impl Replacements {
         std::iter::once(&mut netdev.name).chain(&mut netdev.bond_links).for_each(|name| self.name(name, "net"));
         netdev.mac = netdev.mac.map(|mac| self.mac(mac));
         netdev.addresses.iter_mut().for_each(|entry| *entry = self.interface_address(*entry));
+        for route in &mut netdev.routes {
+            route.via = route.via.map(|via| self.address(via));
+            if route.to.prefix_len != 0 {
+                route.to = self.interface_address(route.to).subnet();
+            }
+        }
     }
 
-    /// udev can put a MAC or a GUID in a name, as in `enx0002c9f9bfa0`.
     fn name(&mut self, name: &mut String, prefix: &str) {
-        if name.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= 12) {
+        if has_identifier(name) {
             let fresh = format!("{prefix}_{}", self.names.len());
             *name = self.names.entry(name.clone()).or_insert(fresh).clone();
         }

@@ -4,33 +4,36 @@ use std::collections::HashSet;
 use std::fmt::LowerHex;
 
 use fabric::address::{Guid, Lid};
-use fabric::topology::{self, Cdev, GidType, Link, NodeType, Rate};
-use fabric::topology_file::{self, is_link_local, limit_maximum, spelling};
+use fabric::spelling;
+use fabric::topology::{self, Cdev, GidEntry, GidType, LINK_LOCAL_PREFIX, Link, NodeType, Rate};
+use fabric::topology_file::{self, limit_maximum};
 
-use super::draft::{Draft, Section, array, string};
-use super::host::{Device, Host, Netdev, Port};
-use super::{Capture, models};
+use super::draft::{Draft, Section, array, name, string};
+use super::host::{Device, GidSlot, Host, Port};
+use super::{Capture, models, netdevs};
 use crate::sysfs::LINK_SPEEDS;
-
-const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
 
 /// Writes the plain facts first. Limits and GID tables follow only where that draft's replay would differ.
 pub fn host(host: &Host) -> Result<Capture, String> {
     let mut draft = Draft(vec![node(host)]);
     let mut lids = HashSet::new();
-    let mut starts = Vec::new();
-    for captured in &host.devices {
-        starts.push(draft.0.len());
-        draft.0.push(device(captured));
-        draft.0.extend(captured.ports.iter().zip(1..).map(|(one, number)| port(captured, one, number, &mut lids)));
+    let (mut device_sections, mut port_sections) = (Vec::new(), Vec::new());
+    for (index, captured) in host.devices.iter().enumerate() {
+        device_sections.push(draft.0.len());
+        draft.0.push(device(captured, &host.devices[..index]));
+        for (one, number) in captured.ports.iter().zip(1..) {
+            port_sections.push(draft.0.len());
+            draft.0.push(port(captured, one, number, &mut lids));
+            draft.0.extend(netdevs::vlans(captured, one));
+        }
     }
     let replay = draft.settle()?;
-    for ((captured, replayed), start) in host.devices.iter().zip(&replay.nodes[0].devices).zip(starts) {
-        verbs_attributes(&mut draft.0[start], captured, replayed);
-        for ((captured, replayed), section) in captured.ports.iter().zip(&replayed.ports).zip(&mut draft.0[start + 1..])
-        {
-            path_mtus(section, captured, replayed);
-            gid_table(section, captured, replayed);
+    let mut port_sections = port_sections.into_iter();
+    for ((captured, replayed), at) in host.devices.iter().zip(&replay.nodes[0].devices).zip(device_sections) {
+        verbs_attributes(&mut draft.0[at], captured, replayed);
+        for ((captured, replayed), at) in captured.ports.iter().zip(&replayed.ports).zip(&mut port_sections) {
+            path_mtus(&mut draft.0[at], captured, replayed);
+            gid_table(&mut draft.0[at], captured, replayed);
         }
     }
     draft.finish()
@@ -38,11 +41,6 @@ pub fn host(host: &Host) -> Result<Capture, String> {
 
 fn hex(number: impl LowerHex) -> String {
     format!("{number:#06x}")
-}
-
-/// A name for a key that would read `{n}` in it as the node's number.
-fn name(text: &str) -> String {
-    string(text.replace('{', "("))
 }
 
 fn node(host: &Host) -> Section {
@@ -56,10 +54,11 @@ fn node(host: &Host) -> Section {
     section
 }
 
-fn device(device: &Device) -> Section {
-    let mut section = Section::new("node.device", device.name.clone());
-    let (model, is_exact) = models::closest(device);
-    section.key("name", name(&device.name));
+fn device(device: &Device, earlier: &[Device]) -> Section {
+    let mut section = Section::new("node.device", device.title().to_owned());
+    let card = earlier.iter().find(|card| card.pci.address.is_some() && card.pci.address == device.pci.physfn);
+    let (model, is_exact) = models::closest(device, card);
+    section.expected("name", (!device.name.is_empty()).then(|| name(&device.name)));
     section.key("model", string(&model.identity.model));
     if !is_exact {
         section.note("no model is known to be this card, so the closest stands in");
@@ -103,14 +102,33 @@ fn device(device: &Device) -> Section {
     section.optional("pci.generation", generation.map(|index| index + 1));
     section.optional("pci.lanes", pci.lanes.filter(|lanes| *lanes != 0));
     if device.ports.is_empty() {
-        section.note("the tree shows no port, so it gets the default one");
+        section.note("no port was found, so it gets the default one");
     }
+    sriov(&mut section, device, card);
+    device.notes.iter().for_each(|note| section.note(note));
     section
+}
+
+/// `card` is the device's physical function, if that was captured.
+fn sriov(section: &mut Section, device: &Device, card: Option<&Device>) {
+    let pci = &device.pci;
+    if let Some(card) = card {
+        section.key("physfn", name(&card.name));
+        let link = card.pci.virtfns.iter().find(|(_, address)| pci.address.as_ref() == Some(address));
+        section.expected("virtfn", link.map(|(number, _)| number));
+    } else if let Some(address) = &pci.physfn {
+        section.note(format!("left out physfn: no earlier RDMA device is its physical function, {address}"));
+    }
+    if pci.sriov_totalvfs.max(pci.sriov_numvfs) > Some(0) {
+        section.expected("sriov_totalvfs", pci.sriov_totalvfs);
+        section.expected("sriov_numvfs", pci.sriov_numvfs);
+        section.optional("pci.vf_device", pci.vf_device.map(hex));
+    }
 }
 
 /// `lids` holds the LIDs of the ports so far, each with the number of its subnet.
 fn port(device: &Device, port: &Port, number: usize, lids: &mut HashSet<(u32, Lid)>) -> Section {
-    let mut section = Section::new("node.device.port", format!("{}/{}", device.name, port.number));
+    let mut section = Section::new("node.device.port", format!("{}/{}", device.title(), port.number));
     if usize::from(port.number) != number {
         section.note(format!("port {} becomes port {number}", port.number));
     }
@@ -145,19 +163,20 @@ fn port(device: &Device, port: &Port, number: usize, lids: &mut HashSet<(u32, Li
         let used = pkeys.iter().rposition(|pkey| pkey.0 != 0).map_or(0, |last| last + 1);
         section.key("pkeys", array(pkeys[..used].iter().map(|pkey| hex(pkey.0))));
         section.key("pkey_table_len", pkeys.len());
-    } else if link == Link::Infiniband {
-        section.expected("pkeys", None::<u16>);
+    } else {
+        section.optional("pkey_table_len", port.devinfo.word("pkey_tbl_len").and_then(spelling::number));
+        if link == Link::Infiniband {
+            section.expected("pkeys", None::<u16>);
+        }
     }
     section.expected("gid_table_len", port.gid_table_len);
     section.optional("first_gid_index", port.gids.first().map(|slot| slot.index).filter(|index| *index != 0));
     match &port.netdev {
-        Some(found) => netdev(&mut section, found, device.has_ip_gids(port)),
+        Some(found) => netdevs::keys(&mut section, found, device.has_ip_gids(port)),
         None if link != Link::Infiniband => section.expected("netdev", None::<&str>),
         None => {}
     }
-    if port.gids.iter().flat_map(|slot| &slot.netdev).collect::<HashSet<_>>().len() > 1 {
-        section.note("the GIDs belonged to several interfaces, such as VLANs; their addresses are all on this one");
-    }
+    port.notes.iter().for_each(|note| section.note(note));
     section
 }
 
@@ -170,30 +189,8 @@ fn subnet(section: &mut Section, port: &Port, lids: &mut HashSet<(u32, Lid)>) {
     section.optional("network", subnet.filter(|subnet| *subnet > 1).map(|n| string(format_args!("infiniband-{n}"))));
 }
 
-fn netdev(section: &mut Section, netdev: &Netdev, has_ip_gids: bool) {
-    section.expected("netdev", (!netdev.name.is_empty()).then(|| name(&netdev.name)));
-    section.optional(
-        "bond",
-        (!netdev.bond_links.is_empty()).then(|| array(netdev.bond_links.iter().map(|link| name(link)))),
-    );
-    section.optional("mac", netdev.mac.map(|mac| string(mac.map(|byte| format!("{byte:02x}")).join(":"))));
-    section.expected("mtu", netdev.mtu);
-    // A link-local address comes back by itself, and matters only for its place in a RoCE table.
-    let keeps_link_local = has_ip_gids && netdev.mtu.is_none_or(|mtu| mtu >= 1280);
-    let addresses = netdev.addresses.iter().filter(|entry| keeps_link_local || !is_link_local(entry.address));
-    let addresses: Vec<_> = addresses.map(string).collect();
-    if addresses.is_empty() {
-        section.note("no IP address was found; rdma_cm needs one in `addresses`");
-    } else {
-        section.key("addresses", array(addresses));
-    }
-    if netdev.has_guessed_prefix {
-        section.note("the addresses come from the GIDs, so their prefix lengths are guesses");
-    }
-}
-
 fn verbs_attributes(section: &mut Section, device: &Device, replayed: &topology::Device) {
-    let text = |label: &str| device.devinfo.get(label).map(String::as_str);
+    let text = |label: &str| device.devinfo.word(label);
     let identity = &replayed.identity;
     for (key, value) in [("vendor_id", identity.vendor_id), ("vendor_part_id", identity.vendor_part_id)] {
         section.optional(key, text(key).and_then(spelling::number).filter(|found| *found != u64::from(value)).map(hex));
@@ -203,12 +200,20 @@ fn verbs_attributes(section: &mut Section, device: &Device, replayed: &topology:
         return section.note("defaulted: limits, which only `ibv_devinfo -v` shows");
     }
 
+    if text("device_cap_flags").is_none() {
+        section.note("the text lacks device_cap_flags; assumed no XRC, paging or device memory unless it names them");
+    }
     let model = serde_json::json!(replayed.limits);
-    let mut limits: Vec<_> = device.devinfo.iter().map(|(label, value)| (label.as_str(), value.as_str())).collect();
-    limits.push(("max_dm_size", text("maximum available device memory").unwrap_or("0")));
-    limits.extend(device.ports.iter().find_map(|port| Some(("max_msg_sz", port.devinfo.get("max_msg_sz")?.as_str()))));
+    let mut limits: Vec<_> = device.devinfo.labels().filter_map(|label| Some((label, text(label)?))).collect();
+    // The line is "maximum available device memory".
+    limits.push(("max_dm_size", text("memory").unwrap_or("0")));
+    limits.extend(device.ports.iter().find_map(|port| Some(("max_msg_sz", port.devinfo.word("max_msg_sz")?))));
     for (key, value) in limits {
-        let (Some(most), Some(value)) = (limit_maximum(key), spelling::size(value)) else { continue };
+        let Some(most) = limit_maximum(key) else { continue };
+        let Some(value) = spelling::size(value) else {
+            section.note(format!("left out {key}: {value:?} is no number"));
+            continue;
+        };
         if value > most {
             section.note(format!("{key} was {value}, and {most} is the most that can be emulated"));
         }
@@ -223,23 +228,23 @@ fn verbs_attributes(section: &mut Section, device: &Device, replayed: &topology:
     let has_atomics = text("atomic_cap").map(|cap| cap != "ATOMIC_NONE").filter(|has| *has != replayed.limits.atomics);
     section.optional("limits.atomic_cap", has_atomics.map(|has| string(if has { "hca" } else { "none" })));
     for (key, flag) in [("xrc", "XRC"), ("on_demand_paging", "ODP_SUPPORT")] {
-        if model[key] != text(flag).is_some() {
-            section.key(format_args!("limits.{key}"), text(flag).is_some());
+        if model[key] != device.devinfo.has_flag(flag) {
+            section.key(format_args!("limits.{key}"), device.devinfo.has_flag(flag));
         }
     }
 }
 
 fn path_mtus(section: &mut Section, port: &Port, replayed: &topology::Port) {
     for (key, mtu) in [("max_mtu", replayed.max_mtu), ("active_mtu", replayed.active_mtu)] {
-        let found = port.devinfo.get(key).and_then(|text| text.parse::<u32>().ok());
+        let found = port.devinfo.word(key).and_then(|text| text.parse::<u32>().ok());
         section.optional(key, found.filter(|bytes| *bytes != mtu.bytes()));
     }
 }
 
 fn gid_table(section: &mut Section, port: &Port, replayed: &topology::Port) {
-    let derived =
-        (0..).zip(&replayed.gids).filter_map(|(index, entry)| entry.map(|entry| (index, entry.gid, entry.kind)));
-    if port.gid_table_len.is_none() || derived.eq(port.gids.iter().map(|slot| (slot.index, slot.gid, slot.kind))) {
+    let derived = (0..).zip(&replayed.gids).filter_map(|(index, entry)| Some((index, (*entry)?)));
+    let entry = |slot: &GidSlot| (slot.index, GidEntry { gid: slot.gid, kind: slot.kind, vlan: port.vlan_of(slot) });
+    if (port.gid_table_len.is_none() && port.gids.is_empty()) || derived.eq(port.gids.iter().map(entry)) {
         return;
     }
     let entries = port.gids.iter().map(|slot| {
@@ -248,7 +253,8 @@ fn gid_table(section: &mut Section, port: &Port, replayed: &topology::Port) {
             GidType::RoceV1 => ", type = \"v1\"",
             GidType::RoceV2 => ", type = \"v2\"",
         };
-        format!("{{ index = {}, gid = {}{kind} }}", slot.index, string(slot.gid))
+        let vlan = port.vlan_of(slot).map(|id| format!(", vlan = {id}")).unwrap_or_default();
+        format!("{{ index = {}, gid = {}{kind}{vlan} }}", slot.index, string(slot.gid))
     });
     section.key("gids", array(entries));
 }

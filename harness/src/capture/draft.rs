@@ -12,6 +12,11 @@ pub fn string(text: impl Display) -> String {
     toml::Value::String(text.to_string()).to_string()
 }
 
+/// A name for a key that would read `{n}` in it as the node's number.
+pub fn name(text: &str) -> String {
+    string(text.replace('{', "("))
+}
+
 /// A TOML array, of values that are TOML already.
 pub fn array(values: impl IntoIterator<Item = String>) -> String {
     let values: Vec<_> = values.into_iter().collect();

@@ -1,13 +1,12 @@
 //! What is known about a captured host, whichever source it came from.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
+use std::net::IpAddr;
 
 use fabric::address::{Gid, Guid, Lid, Pkey};
-use fabric::topology::{Cdev, GidType, InterfaceAddress, Link};
-use fabric::topology_file::is_link_local;
+use fabric::topology::{Cdev, GidType, InterfaceAddress, IpRoute, Link, VlanId, is_link_local};
 
-/// The lines of `ibv_devinfo -v` about one device or port: the first word after each label. A flag has a label only.
-pub type Attributes = BTreeMap<String, String>;
+use super::pasted::Attributes;
 
 /// A host. `None` stands for an attribute that is missing, unreadable or senseless.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +39,8 @@ pub struct Device {
     pub cdev: Option<Cdev>,
     pub has_provider: Option<bool>,
     pub devinfo: Attributes,
+    /// What was assumed or left out in reading it.
+    pub notes: Vec<String>,
 }
 
 /// The function that a device's `device` link leads to.
@@ -54,6 +55,13 @@ pub struct Pci {
     pub numa_node: Option<i32>,
     pub gigatransfers: Option<f32>,
     pub lanes: Option<u8>,
+    /// The address of its physical function, if it is a virtual one.
+    pub physfn: Option<String>,
+    /// The address that each `virtfnN` link leads to, by its N.
+    pub virtfns: Vec<(u8, String)>,
+    pub sriov_totalvfs: Option<u32>,
+    pub sriov_numvfs: Option<u32>,
+    pub vf_device: Option<u16>,
 }
 
 /// A device's entry in `class/infiniband_verbs`.
@@ -83,8 +91,12 @@ pub struct Port {
     /// The whole table.
     pub pkeys: Option<Vec<Pkey>>,
     pub netdev: Option<Netdev>,
+    /// The VLANs on `netdev`. Each has a tag of its own.
+    pub vlans: Vec<Netdev>,
     pub grh_required: bool,
     pub devinfo: Attributes,
+    /// What was assumed or left out in reading it.
+    pub notes: Vec<String>,
 }
 
 /// A used slot of a GID table.
@@ -104,13 +116,22 @@ pub struct Netdev {
     /// IPoIB has none.
     pub mac: Option<[u8; 6]>,
     pub mtu: Option<u32>,
+    pub vlan: Option<VlanId>,
     pub bond_links: Vec<String>,
+    pub routes: Vec<IpRoute>,
     pub addresses: Vec<InterfaceAddress>,
     /// Whether some address came from a GID, which has no prefix length.
     pub has_guessed_prefix: bool,
+    /// Whether `vlan` is a guess: sysfs shows no tag.
+    pub has_guessed_tag: bool,
 }
 
 impl Device {
+    /// What notes call it. A pasted text may start after the name.
+    pub fn title(&self) -> &str {
+        if self.name.is_empty() { "the first device" } else { &self.name }
+    }
+
     /// What one of this device's ports speaks. Kernels before 2.6.37 had no `link_layer`, and no RoCE.
     pub fn link(&self, port: &Port) -> Link {
         const RNIC: u8 = 4;
@@ -127,6 +148,36 @@ impl Device {
     }
 }
 
+impl Port {
+    /// The port's own interface, and then its VLANs.
+    pub fn netdevs(&self) -> impl Iterator<Item = &Netdev> {
+        self.netdev.iter().chain(&self.vlans)
+    }
+
+    pub fn netdevs_mut(&mut self) -> impl Iterator<Item = &mut Netdev> {
+        self.netdev.iter_mut().chain(&mut self.vlans)
+    }
+
+    /// The VLAN that one of its GIDs is on.
+    pub fn vlan_of(&self, slot: &GidSlot) -> Option<VlanId> {
+        self.vlans.iter().find(|vlan| slot.netdev.as_ref() == Some(&vlan.name))?.vlan
+    }
+}
+
+impl Netdev {
+    fn put_first(&mut self, addresses: impl Iterator<Item = IpAddr>, known: &[InterfaceAddress]) {
+        let first = addresses.map(|address| {
+            known.iter().copied().find(|entry| entry.address == address).unwrap_or_else(|| {
+                self.has_guessed_prefix |= !is_link_local(address);
+                InterfaceAddress { address, prefix_len: if address.is_ipv4() { 24 } else { 64 } }
+            })
+        });
+        let mut seen = HashSet::new();
+        let all = first.chain(std::mem::take(&mut self.addresses));
+        self.addresses = all.filter(|entry| seen.insert(entry.address)).collect();
+    }
+}
+
 impl Host {
     /// Puts the addresses that RoCE GIDs stand for on their ports' netdevs, in the table's order and before any others.
     /// Their prefix lengths come from `known`, or else are the usual ones.
@@ -138,16 +189,12 @@ impl Host {
                 if !has_ip_gids || port.gids.is_empty() {
                     continue;
                 }
-                let netdev = port.netdev.get_or_insert_default();
-                let from_gids = port.gids.iter().map(|slot| slot.gid.to_ip()).map(|address| {
-                    known.iter().copied().find(|entry| entry.address == address).unwrap_or_else(|| {
-                        netdev.has_guessed_prefix |= !is_link_local(address);
-                        InterfaceAddress { address, prefix_len: if address.is_ipv4() { 24 } else { 64 } }
-                    })
-                });
-                let mut seen = HashSet::new();
-                let all = from_gids.chain(std::mem::take(&mut netdev.addresses));
-                netdev.addresses = all.filter(|entry| seen.insert(entry.address)).collect();
+                port.netdev.get_or_insert_default();
+                let gids: Vec<_> = port.gids.iter().map(|slot| (port.vlan_of(slot), slot.gid.to_ip())).collect();
+                for netdev in port.netdevs_mut() {
+                    let tag = netdev.vlan;
+                    netdev.put_first(gids.iter().filter(|(vlan, _)| *vlan == tag).map(|(_, address)| *address), known);
+                }
             }
         }
     }

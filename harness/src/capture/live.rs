@@ -10,13 +10,15 @@ use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::SockaddrStorage;
 
 use super::devinfo;
-use super::host::Host;
+use super::host::{Host, Port};
 use crate::probe;
+use crate::rtnetlink::Routing;
 
 /// Adds to a host that was read from `/sys`.
 pub fn complete(host: &mut Host, prober: Command) {
     host.name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
     host.memlock = crate::memlock::of_this_process(probe::current_node().ok().flatten().as_ref());
+    add_tags_and_routes(host);
     add_addresses(host);
     for device in &mut host.devices {
         device.cdev = Some(device.uverbs.map_or(Cdev::Missing, |uverbs| cdev(uverbs.number)));
@@ -48,15 +50,34 @@ fn add_verbs(host: &mut Host, listed: &[probe::Listed]) {
     for entry in listed.iter().filter(|entry| entry.open_error.is_none()) {
         let output = Command::new("ibv_devinfo").args(["-v", "-d", &entry.name]).stdin(Stdio::null()).output();
         match output {
-            Ok(output) => _ = devinfo::apply(&String::from_utf8_lossy(&output.stdout), &mut host.devices),
+            Ok(output) => _ = devinfo::complete(&String::from_utf8_lossy(&output.stdout), host),
             Err(error) => return host.notes.push(format!("ibv_devinfo, which knows the limits, didn't run: {error}")),
+        }
+    }
+}
+
+fn add_tags_and_routes(host: &mut Host) {
+    let interfaces = match Routing::open().and_then(|routing| routing.interfaces()) {
+        Ok(interfaces) => interfaces,
+        Err(errno) => return host.notes.push(format!("left out the routes, which netlink doesn't give: {errno}")),
+    };
+    let ports = host.devices.iter_mut().flat_map(|device| &mut device.ports);
+    for netdev in ports.flat_map(Port::netdevs_mut) {
+        let Some(found) = interfaces.iter().find(|it| it.netdev.name == netdev.name) else { continue };
+        netdev.routes.clone_from(&found.netdev.routes);
+        if netdev.vlan.is_some() && found.netdev.vlan.is_some() {
+            (netdev.vlan, netdev.has_guessed_tag) = (found.netdev.vlan, false);
+        }
+        if found.has_other_routes {
+            host.notes
+                .push(format!("left out the routes of {} with several next hops or in other tables", netdev.name));
         }
     }
 }
 
 fn add_addresses(host: &mut Host) {
     let all = interface_addresses();
-    for netdev in host.devices.iter_mut().flat_map(|device| &mut device.ports).flat_map(|port| &mut port.netdev) {
+    for netdev in host.devices.iter_mut().flat_map(|device| &mut device.ports).flat_map(Port::netdevs_mut) {
         netdev.addresses = all.iter().filter(|(name, _)| *name == netdev.name).map(|(_, address)| *address).collect();
     }
     host.add_gid_addresses(&all.into_iter().map(|(_, address)| address).collect::<Vec<_>>());

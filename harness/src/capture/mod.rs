@@ -1,4 +1,4 @@
-//! Turns a live host, or a copy of its sysfs tree, into a topology that replays it. It only reads.
+//! Turns a live host, a copy of its sysfs tree or its `ibv_devinfo` into a topology that replays it. It only reads.
 
 mod anonymise;
 mod describe;
@@ -7,6 +7,10 @@ mod draft;
 pub mod host;
 pub(crate) mod live;
 mod models;
+mod netdevs;
+mod pasted;
+#[cfg(test)]
+mod pasted_tests;
 mod subnet;
 mod sysfs;
 #[cfg(test)]
@@ -26,6 +30,8 @@ pub enum Source<'a> {
     Live { prober: Command },
     /// A copy of a host's sysfs, and the output of `ibv_devinfo -v` there if that was kept too.
     Tree { root: &'a Path, devinfo: Option<&'a str> },
+    /// A text that holds the output of `ibv_devinfo`.
+    Devinfo(&'a str),
 }
 
 /// A captured host.
@@ -46,6 +52,10 @@ pub enum Error {
     NoDevices(PathBuf),
     #[error("the text given as the output of ibv_devinfo describes none of the tree's devices")]
     ForeignDevinfo,
+    #[error(
+        "found no output of ibv_devinfo in the text, read as UTF-8: no line has hca_id, transport, fw_ver or node_guid"
+    )]
+    NoDevinfo,
     #[error("no topology can express this host: {0}")]
     Inexpressible(String),
 }
@@ -55,21 +65,25 @@ pub enum Error {
 /// # Errors
 /// If the source can't be read, or has no RDMA device.
 pub fn capture(source: Source, anonymise: bool) -> Result<Capture, Error> {
-    let root = match source {
-        Source::Live { .. } => Path::new("/sys"),
-        Source::Tree { root, .. } => root,
-    };
-    let mut host = Host::read(root).map_err(|source| Error::Unreadable { path: root.to_owned(), source })?;
-    if host.devices.is_empty() {
-        return Err(Error::NoDevices(root.to_owned()));
-    }
+    let mut host;
     match source {
-        Source::Live { prober } => live::complete(&mut host, prober),
-        Source::Tree { devinfo, .. } => {
-            if devinfo.is_some_and(|text| !devinfo::apply(text, &mut host.devices)) {
+        Source::Live { prober } => {
+            host = read_tree(Path::new("/sys"))?;
+            live::complete(&mut host, prober);
+        }
+        Source::Tree { root, devinfo } => {
+            host = read_tree(root)?;
+            if devinfo.is_some_and(|text| !devinfo::complete(text, &mut host)) {
                 return Err(Error::ForeignDevinfo);
             }
-            host.notes.push("defaulted: name, memlock, cdev and provider, which sysfs does not show".to_owned());
+            host.notes
+                .push("defaulted: name, memlock, cdev, provider and routes, which sysfs does not show".to_owned());
+            host.add_gid_addresses(&[]);
+        }
+        Source::Devinfo(text) => {
+            host = Some(devinfo::host(text)).filter(|host| !host.devices.is_empty()).ok_or(Error::NoDevinfo)?;
+            let unknown = "name, memlock, cdev, provider, VLANs, routes and SR-IOV";
+            host.notes.push(format!("defaulted: {unknown}, which ibv_devinfo does not show"));
             host.add_gid_addresses(&[]);
         }
     }
@@ -77,4 +91,9 @@ pub fn capture(source: Source, anonymise: bool) -> Result<Capture, Error> {
         anonymise::host(&mut host);
     }
     describe::host(&host).map_err(Error::Inexpressible)
+}
+
+fn read_tree(root: &Path) -> Result<Host, Error> {
+    let host = Host::read(root).map_err(|source| Error::Unreadable { path: root.to_owned(), source })?;
+    if host.devices.is_empty() { Err(Error::NoDevices(root.to_owned())) } else { Ok(host) }
 }

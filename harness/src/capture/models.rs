@@ -10,8 +10,12 @@ pub fn pci_device(device: &Device) -> Option<u16> {
 }
 
 /// The model, and whether it is this very card. Failing that it has the card's driver, or it is the generic one.
-pub fn closest(device: &Device) -> (&'static Hardware, bool) {
+/// A virtual function has the model of its `card`, since those of several generations share an id.
+pub fn closest(device: &Device, card: Option<&Device>) -> (&'static Hardware, bool) {
     let has_links = |model: &&Hardware| device.ports.iter().all(|port| model.links.contains(&device.link(port)));
+    if let Some(found) = card.map(|card| closest(card, None)).filter(|(model, _)| has_links(model)) {
+        return found;
+    }
     let models = || MODELS.iter().map(Hardware::of).filter(has_links);
     let is_exact = |model: &&Hardware| {
         device.pci.vendor.is_none_or(|vendor| vendor == model.pci.vendor)

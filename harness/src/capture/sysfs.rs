@@ -1,5 +1,6 @@
 //! Reads what a sysfs tree says about a host's RDMA devices. Partial, old and odd trees are read as far as they go.
 
+use std::collections::HashSet;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Read};
 use std::net::Ipv6Addr;
@@ -7,8 +8,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use fabric::address::{Gid, Lid, Pkey};
-use fabric::topology::GidType;
-use fabric::topology_file::spelling;
+use fabric::spelling;
+use fabric::topology::{GidType, VlanId};
+use fabric::topology_file::MAX_VLANS;
 
 use super::host::{Device, GidSlot, Host, Netdev, Pci, Port, Uverbs};
 
@@ -111,6 +113,7 @@ fn device(folder: &Folder, name: String, classes: &Folder) -> Device {
         let number = entry.strip_prefix("uverbs")?.parse().ok()?;
         Some(Uverbs { number, abi_version: class.join(&entry).number("abi_version") })
     });
+    let virtfn = |link: &String| Some((link.strip_prefix("virtfn")?.parse().ok()?, function.link_name(link)?));
     let mut device = Device {
         name,
         node_type: folder.number("node_type"),
@@ -131,13 +134,19 @@ fn device(folder: &Folder, name: String, classes: &Folder) -> Device {
             numa_node: function.parsed("numa_node", |text| text.parse().ok()),
             gigatransfers: function.parsed("current_link_speed", |text| text.split(' ').next()?.parse().ok()),
             lanes: function.number("current_link_width"),
+            physfn: function.link_name("physfn"),
+            virtfns: function.names().iter().filter_map(virtfn).collect(),
+            sriov_totalvfs: function.number("sriov_totalvfs"),
+            sriov_numvfs: function.number("sriov_numvfs"),
+            vf_device: function.parsed("sriov_vf_device", spelling::hex_id),
         },
         uverbs,
         ..Device::default()
     };
     for number in folder.join("ports").numbered::<u8>() {
-        let port = port(&folder.join(&format!("ports/{number}")), number, &device);
-        device.ports.push(Port { netdev: netdev(&port, &function.join("net"), &classes.join("net")), ..port });
+        let mut port = port(&folder.join(&format!("ports/{number}")), number, &device);
+        add_netdevs(&mut port, &function.join("net"), &classes.join("net"));
+        device.ports.push(port);
     }
     device
 }
@@ -172,6 +181,9 @@ fn port(folder: &Folder, number: u8, device: &Device) -> Port {
         let slot = GidSlot { index: index.into(), gid: Gid(address.octets()), kind, netdev };
         (!address.is_unspecified() && !has_prefix_only).then_some(slot)
     };
+    if folder.has("counters") || folder.has("hw_counters") {
+        port.notes.push("left out the values of the counters, which start from zero".to_owned());
+    }
     port.gids = gid_indexes.into_iter().filter_map(slot).collect();
     port
 }
@@ -187,21 +199,54 @@ fn pkeys(folder: &Folder) -> Option<Vec<Pkey>> {
 }
 
 /// The interface that the port's GIDs name, or else the card's own for that port. Old kernels number it in `dev_id`.
-fn netdev(port: &Port, of_card: &Folder, of_host: &Folder) -> Option<Netdev> {
-    let name = port.gids.iter().find_map(|slot| slot.netdev.clone()).or_else(|| {
+fn own_netdev(port: &Port, of_card: &Folder) -> Option<String> {
+    port.gids.iter().find_map(|slot| slot.netdev.clone()).or_else(|| {
         of_card.names().into_iter().find(|name| {
             let folder = of_card.join(name);
             let index = folder.number::<u8>("dev_port").max(folder.number("dev_id")).unwrap_or(0);
             let is_ipoib_child = folder.has("parent");
             Some(index) == port.number.checked_sub(1) && !is_ipoib_child
         })
-    })?;
-    let folder = if of_host.has(&name) { of_host.join(&name) } else { of_card.join(&name) };
-    Some(Netdev {
+    })
+}
+
+/// Reads the port's own interface, and those on top of it.
+fn add_netdevs(port: &mut Port, of_card: &Folder, of_host: &Folder) {
+    let Some(own) = own_netdev(port, of_card) else { return };
+    let folder_of = |name: &str| if of_host.has(name) { of_host.join(name) } else { of_card.join(name) };
+    let mut above: Vec<_> = port.gids.iter().filter_map(|slot| slot.netdev.clone()).collect();
+    above.extend(folder_of(&own).names().iter().filter_map(|link| Some(link.strip_prefix("upper_")?.to_owned())));
+    above.extend(of_card.names().into_iter().filter(|name| of_card.join(name).text("parent").as_ref() == Some(&own)));
+    let mut seen = HashSet::from([own.clone()]);
+    for name in above.into_iter().filter(|name| seen.insert(name.clone())) {
+        let folder = folder_of(&name);
+        let is_free = |id: &VlanId| VlanId::RANGE.contains(&id.0) && port.vlans.iter().all(|it| it.vlan != Some(*id));
+        let in_name = name.rsplit_once('.').map(|(_, tag)| tag).or(name.strip_prefix("vlan"));
+        let in_name = in_name.and_then(|tag| tag.parse().ok()).map(VlanId).filter(is_free);
+        let vlan = match folder.uevent("DEVTYPE").as_deref() {
+            _ if port.link_layer.as_deref() != Some("Ethernet") || port.vlans.len() == MAX_VLANS => None,
+            Some("vlan") => in_name.or_else(|| VlanId::RANGE.rev().map(VlanId).find(is_free)),
+            None if !folder.has("uevent") => in_name,
+            _ => None,
+        };
+        match vlan {
+            Some(_) => port.vlans.push(Netdev { vlan, has_guessed_tag: true, ..netdev(&folder, name) }),
+            None => port.notes.push(format!("left out the interface {name}; its GIDs, if any, are {own}'s")),
+        }
+    }
+    let folder = folder_of(&own);
+    if folder.number::<i32>("flags").is_some_and(|flags| flags & libc::IFF_UP == 0) {
+        port.notes.push(format!("{own} was set down, which the fault netdev-down does"));
+    }
+    port.netdev = Some(netdev(&folder, own));
+}
+
+fn netdev(folder: &Folder, name: String) -> Netdev {
+    Netdev {
         name,
         mac: folder.parsed("address", spelling::mac),
         mtu: folder.number("mtu"),
         bond_links: folder.text("bonding/slaves").unwrap_or_default().split_whitespace().map(str::to_owned).collect(),
         ..Netdev::default()
-    })
+    }
 }

@@ -6,8 +6,8 @@ use std::net::Ipv6Addr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use fabric::topology::is_link_local;
 use fabric::topology::{GidType, InterfaceAddress, Link};
-use fabric::topology_file::is_link_local;
 use serde::Serialize;
 
 use crate::capture::host::{self, Host};

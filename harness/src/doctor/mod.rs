@@ -4,13 +4,16 @@ mod diagnosis;
 mod elf;
 mod inventory;
 mod loader;
+mod peer;
 mod program;
 mod providers;
 mod text;
 
 use crate::probe;
+use crate::rtnetlink::Routing;
 use std::fmt::Display;
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -65,6 +68,9 @@ pub enum Kind {
     GrhRequired,
     NoAddress,
     SeveralSubnets,
+    NoRoute,
+    UnroutableGid,
+    OtherVlan,
     MissingLibrary,
     MissingSymbolVersion,
 }
@@ -82,6 +88,8 @@ pub enum Error {
     Program { path: PathBuf, source: io::Error },
     #[error("this process is on a node, whose fabric doesn't answer: {}", .0.cause)]
     Fabric(VerbError),
+    #[error("can't read the routes: {0}")]
+    Routes(nix::Error),
 }
 
 /// Examines the host or node that this process is on, and `program` if given. `prober` prints [`probe::probe`]'s answer.
@@ -89,7 +97,7 @@ pub enum Error {
 /// # Errors
 ///
 /// If `program` is not a readable ELF file, or the process belongs to a fabric that has gone.
-pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error> {
+pub fn examine(program: Option<&Path>, peer: Option<IpAddr>, prober: Command) -> Result<Report, Error> {
     let loader = Loader::of_this_process();
     let read =
         |path: &Path| program::examine(path, &loader).map_err(|source| Error::Program { path: path.into(), source });
@@ -127,6 +135,10 @@ pub fn examine(program: Option<&Path>, prober: Command) -> Result<Report, Error>
     };
     faults.extend(diagnosis::host_faults(&devices, memlock));
     faults.extend(devices.iter().flat_map(|device| examiner.device_faults(device)));
+    if let Some(peer) = peer {
+        let interfaces = Routing::open().and_then(|routing| routing.interfaces()).map_err(Error::Routes)?;
+        faults.extend(peer::faults(&devices, &Vec::from_iter(interfaces.into_iter().map(|it| it.netdev)), peer));
+    }
     faults.extend(program.iter().flat_map(program::Program::faults));
     Ok(Report { libibverbs: installation, memlock, devices, program, faults })
 }

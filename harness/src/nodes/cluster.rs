@@ -161,6 +161,7 @@ fn relay_to(keeper: Arc<Keeper>) -> NodeObserver {
     Box::new(move |node, change| {
         let order = match change {
             NodeChange::Crashed => Order::Crash(node),
+            NodeChange::Netdevs(port, netdevs) => Order::Netdevs(port, netdevs),
             NodeChange::Carrier { netdev, up } => Order::Carrier { node, netdev, up },
         };
         if let Err(error) = keeper.order(&order) {

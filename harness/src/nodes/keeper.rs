@@ -1,7 +1,7 @@
 //! The keeper: the process that holds a fabric's namespaces, starts its commands and ends them.
 //!
 //! A process on a node has no right to enter another, so every command is the keeper's child. The keeper outlives
-//! a SIGKILL of `fakeverbs` for long enough to clean up. It never calls the supervisor, which may be waiting for it.
+//! a SIGKILL of `fakeverbs` for long enough to clean up. It never waits for the supervisor, which may be waiting for it.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
 use fabric::control::wire;
-use fabric::topology::{NodeId, Topology};
+use fabric::topology::{Netdev, NodeId, PortId, Topology};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -37,6 +37,7 @@ pub(super) enum Order {
         netdev: String,
         up: bool,
     },
+    Netdevs(PortId, Vec<Netdev>),
     /// Ends every process, and then the keeper.
     Stop,
 }
@@ -150,13 +151,15 @@ fn serve(site: &Site, topology: &mut Topology, listener: &OwnedFd, leash: &Owned
         let fixed = [leash.as_fd(), listener.as_fd(), exits.as_fd()];
         let connections = callers.iter().map(|caller| caller.connection.as_fd());
         let (nodes, queries): (Vec<_>, Vec<_>) =
-            server.namespaces.iter().flat_map(|namespaces| namespaces.network.queries()).unzip();
+            server.namespaces.iter().flat_map(|namespaces| namespaces.network.watches()).unzip();
         let mut ready = rendezvous::wait_for_any(fixed.into_iter().chain(connections).chain(queries)).into_iter();
         let [ordered, called, exited] = [(); 3].map(|()| ready.next() == Some(true));
         callers.retain_mut(|caller| ready.next() != Some(true) || server.answer(caller));
         if let Some(namespaces) = &mut server.namespaces {
             let asking = nodes.into_iter().zip(ready).filter(|(_, ready)| *ready);
-            asking.for_each(|(node, _)| namespaces.network.answer_queries(node));
+            for change in asking.flat_map(|(node, _)| namespaces.network.hear(node)) {
+                let _ = wire::leave_word(site.directory(), change);
+            }
         }
         if exited {
             while let Ok(Some(_)) = exits.read_signal() {}
@@ -230,6 +233,7 @@ impl Server<'_> {
             (Order::Carrier { node, netdev, up }, Some(namespaces)) => {
                 namespaces.network.set_carrier(node, &netdev, up)
             }
+            (Order::Netdevs(port, netdevs), Some(namespaces)) => namespaces.network.set_netdevs(port, netdevs),
             (Order::Crash(node), Some(namespaces)) => {
                 namespaces.crash(node);
                 Ok(())

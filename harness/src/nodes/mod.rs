@@ -13,8 +13,8 @@ mod network;
 mod pass;
 mod processes;
 mod rendezvous;
-mod rtnetlink;
 mod site;
+mod wiring;
 
 use serde::{Deserialize, Serialize};
 

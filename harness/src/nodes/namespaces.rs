@@ -24,7 +24,7 @@ pub(super) struct Namespaces<'a> {
     site: &'a Site,
     topology: &'a Topology,
     hosts: HashMap<NodeId, Host>,
-    pub network: Network<'a>,
+    pub network: Network,
 }
 
 impl<'a> Namespaces<'a> {

@@ -4,65 +4,55 @@
 //! plugged in when it is first addressed, and all entries are permanent: learned ones of all namespaces share one table
 //! of 1024, which 32 nodes would fill.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use fabric::topology::{Netdev, Node, NodeId, PortState, Topology};
-use nix::errno::Errno;
+use fabric::control::Doorbell;
+use fabric::topology::{Netdev, NodeId, PortId, Topology, undo};
 use nix::net::if_::if_nameindex;
 use nix::sched::CloneFlags;
 
 use super::error::{Context, Result};
 use super::namespaces::{inside_new, own};
-use super::rtnetlink::{NeighbourQueries, Routing};
+use super::wiring::{self, Jack};
+use crate::rtnetlink::{News, Routing, Watch};
 
 const LOOPBACK_INDEX: u32 = 1;
 
-/// The network that a netdev is on; `None` is the management network.
-type Segment<'a> = Option<&'a str>;
-
-/// One netdev, and its connection to the switch.
-struct Cable<'a> {
-    netdev: &'a Netdev,
-    segment: Segment<'a>,
-    /// The index of the bridge's port.
-    port: u32,
-}
-
-/// The network stack of one node.
-struct Stack<'a> {
+/// The network stack of one node or router.
+struct Stack {
     namespace: File,
     routing: Routing,
-    queries: NeighbourQueries,
-    cables: Vec<Cable<'a>>,
+    watch: Watch,
+    /// For each jack: the index of its bridge's port, and its netdevs as the kernel last showed them.
+    bridge_ports: Vec<u32>,
+    seen: Vec<Vec<Netdev>>,
 }
 
-/// The switch, and the nodes that are plugged into it.
-pub(super) struct Network<'a> {
-    topology: &'a Topology,
+/// The switch, and the nodes that are plugged into it. Routers count as further nodes.
+pub(super) struct Network {
+    jacks: Vec<Vec<Jack>>,
+    first_router: NodeId,
     switch: Routing,
-    bridges: HashMap<Segment<'a>, u32>,
+    bridges: HashMap<Option<String>, u32>,
     last_index: u32,
-    stacks: BTreeMap<NodeId, Stack<'a>>,
-    without_carrier: HashSet<(NodeId, String)>,
+    stacks: BTreeMap<NodeId, Stack>,
 }
 
-impl<'a> Network<'a> {
+impl Network {
     /// Makes this thread's network namespace the switch.
-    pub fn new(topology: &'a Topology) -> Result<Self> {
+    pub fn new(topology: &Topology) -> Result<Self> {
         tune(&[("ipv6/conf/default/disable_ipv6", "1")]);
-        let down = topology.ports().filter(|(_, port)| port.state == PortState::Down);
-        let down = down.filter_map(|(id, port)| Some((id.device.node, port.netdev.as_ref()?.name.clone())));
         Ok(Self {
-            topology,
+            jacks: wiring::jacks(topology),
+            first_router: NodeId(topology.nodes.len()),
             switch: Routing::open().trying_to("configure a network")?,
             bridges: HashMap::new(),
             // Clear of every node's indexes: the kernel is slow to notice the carrier of a veth whose ends have one index.
             last_index: 100_000,
             stacks: BTreeMap::new(),
-            without_carrier: down.collect(),
         })
     }
 
@@ -76,81 +66,114 @@ impl<'a> Network<'a> {
         if self.stacks.contains_key(&id) {
             return Ok(());
         }
-        let node = self.topology.node(id);
-        let mut stack = inside_new(CloneFlags::CLONE_NEWNET, new_stack)?;
-        for (netdev, segment) in netdevs(node) {
-            let purpose = format!("make the netdev {} of {}", netdev.name, node.name);
-            let carrier = !self.without_carrier.contains(&(id, netdev.name.clone()));
-            let port = self.connect(&stack, netdev, segment, carrier).trying_to(purpose)?;
-            stack.cables.push(Cable { netdev, segment, port });
+        let is_router = id >= self.first_router;
+        let mut stack = inside_new(CloneFlags::CLONE_NEWNET, || new_stack(is_router))?;
+        for place in 0..self.jacks[id.0].len() {
+            let purpose = format!("make the netdev {}", self.jacks[id.0][place].netdevs[0].name);
+            stack.bridge_ports.push(self.connect(&stack, id, place).trying_to(purpose)?);
         }
+        stack.seen = stack.look(&self.jacks[id.0]).trying_to("list a node's netdevs")?;
         self.stacks.insert(id, stack);
         Ok(())
     }
 
     /// Plugs or pulls a netdev's cable, now or for when the node is plugged in.
     pub fn set_carrier(&mut self, node: NodeId, netdev: &str, up: bool) -> Result<()> {
-        let key = (node, netdev.to_owned());
-        _ = if up { self.without_carrier.remove(&key) } else { self.without_carrier.insert(key) };
+        let Some(place) = self.jacks[node.0].iter().position(|jack| jack.netdevs[0].name == netdev) else {
+            return Ok(());
+        };
+        self.jacks[node.0][place].has_carrier = up;
         let Some(stack) = self.stacks.get(&node) else { return Ok(()) };
-        let Some(cable) = stack.cables.iter().find(|cable| cable.netdev.name == netdev) else { return Ok(()) };
-        self.power(stack, cable.netdev, cable.port, up).trying_to(format_args!("change the carrier of {netdev}"))
+        let powered = self.power(stack, &self.jacks[node.0][place], stack.bridge_ports[place]);
+        powered.trying_to(format_args!("change the carrier of {netdev}"))
     }
 
-    /// For each node that is plugged in, a descriptor that is readable when [`Self::answer_queries`] has work.
-    pub fn queries(&self) -> impl Iterator<Item = (NodeId, BorrowedFd<'_>)> {
-        self.stacks.iter().map(|(node, stack)| (*node, stack.queries.as_fd()))
+    /// Carries a fault out. The supervisor hears nothing of what that changes.
+    pub fn set_netdevs(&mut self, port: PortId, netdevs: Vec<Netdev>) -> Result<()> {
+        let jacks = &mut self.jacks[port.device.node.0];
+        let Some(place) = jacks.iter().position(|jack| jack.port == Some(port)) else { return Ok(()) };
+        let before = std::mem::replace(&mut jacks[place].netdevs, netdevs);
+        let Some(stack) = self.stacks.get_mut(&port.device.node) else { return Ok(()) };
+        let followed = stack.routing.follow(&before, &jacks[place].netdevs);
+        stack.seen[place] = stack.look(jacks).trying_to("list a node's netdevs")?.swap_remove(place);
+        followed.trying_to(format_args!("change the netdev {}", before[0].name))
     }
 
-    /// Tells a node the hardware addresses that it has asked for. Where that fails, it asks on the wire.
-    pub fn answer_queries(&mut self, node: NodeId) {
-        while let Some((index, address)) = self.stacks[&node].queries.next() {
-            let cable = self.stacks[&node].cables.iter().find(|cable| cable.netdev.ifindex == index);
-            if let Some((owner, netdev)) = cable.and_then(|cable| owner_of(self.topology, cable.segment, address))
+    /// For each node that is plugged in, a descriptor that is readable when [`Self::hear`] has work.
+    pub fn watches(&self) -> impl Iterator<Item = (NodeId, BorrowedFd<'_>)> {
+        self.stacks.iter().map(|(node, stack)| (*node, stack.watch.as_fd()))
+    }
+
+    /// Serves a node's kernel, and gives what the supervisor must hear of programs' changes to its netdevs.
+    pub fn hear(&mut self, node: NodeId) -> Vec<Doorbell> {
+        let News { queries, has_changed } = self.stacks[&node].watch.take();
+        let changes = if has_changed { self.take_changes(node).unwrap_or_default() } else { Vec::new() };
+        // Where this fails, the kernel asks on the wire.
+        for (index, address) in queries {
+            if let Some((owner, mac)) = self.neighbour(node, index, address)
                 && self.plug_in(owner).is_ok()
             {
-                let _ = self.stacks[&node].routing.add_permanent_neighbour(index, address, netdev.mac);
+                let _ = self.stacks[&node].routing.add_permanent_neighbour(index, address, mac);
             }
         }
+        changes
+    }
+
+    fn take_changes(&mut self, node: NodeId) -> Option<Vec<Doorbell>> {
+        let (stack, jacks) = (self.stacks.get_mut(&node)?, &mut self.jacks[node.0]);
+        let now = stack.look(jacks).ok()?;
+        let then = std::mem::replace(&mut stack.seen, now.clone());
+        let changed = jacks.iter_mut().zip(then.into_iter().zip(now)).filter(|(_, (then, now))| then != now);
+        let tell = |(jack, (then, now)): (&mut Jack, (Vec<Netdev>, Vec<Netdev>))| {
+            let port = jack.port.filter(|_| !then.is_empty() && !now.is_empty())?;
+            undo(&mut jack.netdevs, &now, &then);
+            Some(Doorbell::Netdevs(port, [then, now]))
+        };
+        Some(changed.filter_map(tell).collect())
+    }
+
+    /// Who has an address on the link of a node's netdev, and its MAC there.
+    fn neighbour(&self, node: NodeId, index: u32, address: IpAddr) -> Option<(NodeId, [u8; 6])> {
+        let netdevs =
+            |node: usize| self.jacks[node].iter().flat_map(|jack| jack.netdevs.iter().map(move |it| (jack, it)));
+        let link = netdevs(node.0).find(|(_, it)| it.ifindex == index).map(|(jack, it)| (&jack.network, it.vlan))?;
+        (0..self.jacks.len()).find_map(|owner| {
+            let found = netdevs(owner).find(|(jack, it)| (&jack.network, it.vlan) == link && it.has(address));
+            found.map(|(_, netdev)| (NodeId(owner), netdev.mac))
+        })
     }
 
     /// Returns the index of the bridge's port.
-    fn connect(&mut self, stack: &Stack, netdev: &Netdev, segment: Segment<'a>, carrier: bool) -> nix::Result<u32> {
+    fn connect(&mut self, stack: &Stack, node: NodeId, place: usize) -> nix::Result<u32> {
         self.last_index += 2;
-        let (new_bridge, port) = (self.last_index - 1, self.last_index);
-        if !self.bridges.contains_key(&segment) {
+        let (new_bridge, port, jack) = (self.last_index - 1, self.last_index, &self.jacks[node.0][place]);
+        if !self.bridges.contains_key(&jack.network) {
             self.switch.add_bridge(new_bridge)?;
         }
-        let bridge = *self.bridges.entry(segment).or_insert(new_bridge);
-        self.switch.add_cable(port, bridge, netdev, &stack.namespace)?;
-        // A kernel without IPv6, or an MTU below 1280, leaves the netdev with IPv4 alone.
-        let has_ipv6 = stack.routing.forgo_link_local(netdev.ifindex).is_ok();
-        stack.routing.query_user_space(netdev.ifindex, has_ipv6)?;
-        stack.routing.set_up(netdev.ifindex, true)?;
-        for address in netdev.addresses.iter().filter(|own| own.address.is_ipv4() || has_ipv6) {
-            match stack.routing.add_address(netdev.ifindex, *address) {
-                Err(Errno::EACCES) if address.address.is_ipv6() => {}
-                result => result?,
-            }
-        }
-        self.power(stack, netdev, port, carrier).map(|()| port)
+        let bridge = *self.bridges.entry(jack.network.clone()).or_insert(new_bridge);
+        self.switch.add_cable(port, bridge, &jack.netdevs[0], &stack.namespace)?;
+        stack.routing.follow(&[], &jack.netdevs)?;
+        self.power(stack, jack, port).map(|()| port)
     }
 
-    fn power(&self, stack: &Stack, netdev: &Netdev, port: u32, up: bool) -> nix::Result<()> {
-        self.switch.set_up(port, up)?;
+    fn power(&self, stack: &Stack, jack: &Jack, port: u32) -> nix::Result<()> {
+        self.switch.set_up(port, jack.has_carrier)?;
         self.switch.settle(port)?;
-        stack.routing.settle(netdev.ifindex)
+        jack.netdevs.iter().try_for_each(|netdev| stack.routing.settle(netdev.ifindex))
     }
 }
 
-/// A node's netdevs, each once, though several ports may share one.
-fn netdevs(node: &Node) -> Vec<(&Netdev, Segment<'_>)> {
-    let ports = node.devices.iter().flat_map(|device| &device.ports);
-    let mut all = vec![(&node.management, None)];
-    all.extend(ports.filter_map(|port| Some((port.netdev.as_ref()?, Some(port.network.as_str())))));
-    let mut seen = HashSet::new();
-    all.retain(|(netdev, _)| seen.insert(&netdev.name));
-    all
+impl Stack {
+    /// The kernel's netdevs of each jack. One whose own netdev was deleted has none.
+    fn look(&self, jacks: &[Jack]) -> nix::Result<Vec<Vec<Netdev>>> {
+        let all = self.routing.interfaces()?;
+        let of_jack = |jack: &Jack| {
+            let index = jack.netdevs[0].ifindex;
+            let own = all.iter().filter(|it| it.netdev.ifindex == index);
+            own.chain(all.iter().filter(|it| it.parent == Some(index))).map(|it| it.netdev.clone()).collect()
+        };
+        Ok(jacks.iter().map(of_jack).collect())
+    }
 }
 
 /// How many indexes after loopback's a new namespace has used, as this thread's: tunnel modules put a netdev in each.
@@ -163,26 +186,33 @@ pub(super) fn taken_indexes() -> Result<u32> {
 pub(super) fn make_room(topology: &mut Topology, taken: u32) {
     for node in &mut topology.nodes {
         let ports = node.devices.iter_mut().flat_map(|device| &mut device.ports);
-        for netdev in ports.filter_map(|port| port.netdev.as_mut()).chain([&mut node.management]) {
+        for netdev in ports.flat_map(|port| port.netdev.iter_mut().chain(&mut port.vlans)).chain([&mut node.management])
+        {
             netdev.ifindex += taken;
         }
     }
 }
 
 /// The stack of this thread's fresh namespace.
-fn new_stack<'a>() -> Result<Stack<'a>> {
+fn new_stack(is_router: bool) -> Result<Stack> {
+    if is_router {
+        // All subnets are on one bridge, and a redirect would let their hosts pass the router by.
+        tune(&[("ipv4/conf/all/send_redirects", "0"), ("ipv4/conf/default/send_redirects", "0")]);
+        tune(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
+    }
     tune(&[
         // These are copied from the host. A node with two ports on one subnet needs them off.
         ("ipv4/conf/all/rp_filter", "0"),
         ("ipv4/conf/default/rp_filter", "0"),
         ("ipv6/conf/default/router_solicitations", "0"),
+        ("ipv6/conf/default/accept_dad", "0"),
     ]);
     let group = nix::unistd::getegid();
     tune(&[("ipv4/ping_group_range", &format!("{group} {group}"))]);
     let routing = Routing::open().trying_to("configure a node's network")?;
     routing.set_up(LOOPBACK_INDEX, true).trying_to("bring a node's loopback up")?;
-    let queries = NeighbourQueries::open().trying_to("listen to a node's network")?;
-    Ok(Stack { namespace: own("net")?, routing, queries, cables: Vec::new() })
+    let watch = Watch::open().trying_to("listen to a node's network")?;
+    Ok(Stack { namespace: own("net")?, routing, watch, bridge_ports: Vec::new(), seen: Vec::new() })
 }
 
 /// Sets network sysctls of this thread's namespace. Containers make them read-only, and the fabric works without.
@@ -190,13 +220,4 @@ fn tune(settings: &[(&str, &str)]) {
     for (name, value) in settings {
         let _ = fs::write(format!("/proc/sys/net/{name}"), value);
     }
-}
-
-/// The node and the netdev that have an address on a network.
-fn owner_of<'a>(topology: &'a Topology, segment: Segment, address: IpAddr) -> Option<(NodeId, &'a Netdev)> {
-    topology.nodes.iter().enumerate().find_map(|(index, node)| {
-        let mut on_segment = netdevs(node).into_iter().filter(|(_, theirs)| *theirs == segment);
-        let (netdev, _) = on_segment.find(|(netdev, _)| netdev.addresses.iter().any(|own| own.address == address))?;
-        Some((NodeId(index), netdev))
-    })
 }

@@ -24,7 +24,7 @@ use std::time::Instant;
 use std::{fs, io};
 
 use fabric::emulator::{Emulator, Settings};
-use fabric::topology::{NodeId, Topology};
+use fabric::topology::{Netdev, NodeId, PortId, Topology};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use self::explain::Explainer;
@@ -80,6 +80,8 @@ pub enum NodeChange {
     Crashed,
     /// A netdev gained or lost its carrier.
     Carrier { netdev: String, up: bool },
+    /// A port has these netdevs now, its own first.
+    Netdevs(PortId, Vec<Netdev>),
 }
 
 /// Applies a [`NodeChange`], on the supervisor's thread, before the fault's command returns.

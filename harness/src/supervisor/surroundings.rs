@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use fabric::emulator::{Environment, Pipe, Record};
 use fabric::tap::Frame;
-use fabric::topology::{Counters, Device, Node, NodeId, Port, PortId, PortState};
+use fabric::topology::{Counters, Device, Netdev, Node, NodeId, Port, PortId, PortState};
 use fabric::{VerbError, verb_error};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
@@ -34,7 +34,10 @@ pub struct Surroundings {
 /// Each port's netdev, and whether it has a carrier.
 fn carriers(node: &Node) -> impl Iterator<Item = (&str, bool)> {
     fn carrier<'a>(device: &Device, port: &'a Port) -> Option<(&'a str, bool)> {
-        Some((port.netdev.as_ref()?.name.as_str(), device.present && port.state == PortState::Active))
+        Some((
+            port.netdev.as_ref()?.name.as_str(),
+            device.present && port.state_when_up.unwrap_or(port.state) == PortState::Active,
+        ))
     }
     node.devices.iter().flat_map(|device| device.ports.iter().filter_map(|port| carrier(device, port)))
 }
@@ -87,12 +90,19 @@ impl Environment for Surroundings {
         memlock::of_process(&pid.to_string())
     }
 
+    fn netdevs_changed(&mut self, port: PortId, netdevs: Vec<Netdev>) {
+        (self.observer)(port.device.node, NodeChange::Netdevs(port, netdevs));
+    }
+
     fn node_crashed(&mut self, id: NodeId) {
         (self.observer)(id, NodeChange::Crashed);
     }
 
-    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters) -> io::Result<()> {
-        let Some(root) = self.trees.borrow().root(port.device.node, node) else { return Ok(()) };
-        sysfs::write_counters(node, port.device.index, port.number, counters, &root)
+    fn show_counters(&mut self, node: &Node, port: PortId, counters: &Counters, hardware: &[u64]) -> io::Result<()> {
+        self.trees.borrow_mut().show_counters(
+            node,
+            port,
+            sysfs::counter_files(&node.devices[port.device.index], counters, hardware),
+        )
     }
 }

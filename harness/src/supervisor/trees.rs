@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use fabric::control;
-use fabric::topology::{Node, NodeId};
+use fabric::topology::{Node, NodeId, PortId};
 
-use crate::sysfs;
+use crate::sysfs::{self, CounterFile};
 
 const REPAIR_EVERY: Duration = Duration::from_millis(250);
 
@@ -18,15 +18,23 @@ pub struct Trees {
     /// For each node whose update failed: the states that its trees may show parts of, and last the one that is right.
     stale: HashMap<NodeId, Vec<Node>>,
     last_repair: Instant,
+    /// The counters that each port's files are known to show.
+    counters: HashMap<PortId, Vec<CounterFile>>,
 }
 
 impl Trees {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, rendered: HashSet::new(), stale: HashMap::new(), last_repair: Instant::now() }
+        Self {
+            directory,
+            rendered: HashSet::new(),
+            stale: HashMap::new(),
+            last_repair: Instant::now(),
+            counters: HashMap::new(),
+        }
     }
 
     /// The node's trees, if it has any yet.
-    pub fn root(&self, id: NodeId, node: &Node) -> Option<PathBuf> {
+    fn root(&self, id: NodeId, node: &Node) -> Option<PathBuf> {
         self.rendered.contains(&id).then(|| control::node_root(&self.directory, &node.name))
     }
 
@@ -49,6 +57,7 @@ impl Trees {
     /// Shows a change. If that fails, it is tried again until it succeeds.
     pub fn update(&mut self, id: NodeId, old: &Node, new: &Node) -> io::Result<()> {
         let Some(root) = self.root(id, new) else { return Ok(()) };
+        new.port_ids(id).for_each(|port| _ = self.counters.remove(&port));
         let earlier = self.stale.remove(&id);
         let shown = match &earlier {
             Some(states) => sysfs::restore(states, new, &root),
@@ -61,6 +70,15 @@ impl Trees {
             self.stale.insert(id, states);
             io::Error::new(error.kind(), format!("{error}; the files will follow as soon as they can be written"))
         })
+    }
+
+    pub fn show_counters(&mut self, node: &Node, port: PortId, files: Vec<CounterFile>) -> io::Result<()> {
+        let Some(root) = self.root(port.device.node, node) else { return Ok(()) };
+        let shown = self.counters.remove(&port).unwrap_or_default();
+        let changed = files.iter().enumerate().filter(|(place, file)| shown.get(*place) != Some(file));
+        sysfs::write_counters(node, port.device.index, port.number, changed.map(|(_, file)| *file), &root)?;
+        self.counters.insert(port, files);
+        Ok(())
     }
 
     /// Tries again to show the changes that failed.

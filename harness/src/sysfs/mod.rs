@@ -10,9 +10,10 @@ mod tree;
 use std::io;
 use std::path::Path;
 
-use fabric::topology::{Cdev, Counter, Counters, Node};
+use fabric::topology::{Cdev, Node};
 
 pub(crate) use pci::LINK_SPEEDS;
+pub use rdma::{CounterFile, counter_files};
 use tree::Tree;
 
 /// Writes `root/sys` and `root/dev` for a node.
@@ -61,11 +62,18 @@ pub fn restore(states: &[Node], new: &Node, root: &Path) -> io::Result<()> {
 ///
 /// # Errors
 /// If a file can't be written. The error names it.
-pub fn write_counters(node: &Node, device: usize, port: u8, values: &Counters, root: &Path) -> io::Result<()> {
+pub fn write_counters(
+    node: &Node,
+    device: usize,
+    port: u8,
+    mut files: impl Iterator<Item = CounterFile>,
+    root: &Path,
+) -> io::Result<()> {
     let Some(device) = node.devices.get(device).filter(|device| device.present) else { return Ok(()) };
-    let directory = root.join("sys").join(rdma::port_directory(device, port)).join("counters");
-    let refresh = |it: &Counter| tree::refresh(&directory.join(it.name()), format!("{}\n", values[*it]).as_bytes());
-    Counter::ALL.iter().try_for_each(refresh)
+    let port = root.join("sys").join(rdma::port_directory(device, port));
+    files.try_for_each(|(group, name, value)| {
+        tree::refresh(&port.join(group).join(name), format!("{value}\n").as_bytes())
+    })
 }
 
 fn sys(node: &Node) -> Tree {

@@ -14,16 +14,15 @@ fn colons(bytes: &[u8]) -> String {
 }
 
 pub fn add(tree: &mut Tree, node: &Node) {
-    let (name, addresses, bond_links) = ("lo".to_owned(), Vec::new(), Vec::new());
-    interface(tree, VIRTUAL, &Netdev { name, ifindex: 1, mac: [0; 6], mtu: 65536, addresses, bond_links }, true)
+    interface(tree, VIRTUAL, &Netdev::new("lo".to_owned(), 1, [0; 6], 65536), true)
         .text("type", libc::ARPHRD_LOOPBACK)
         .text("flags", format_args!("{:#x}", libc::IFF_UP | libc::IFF_LOOPBACK))
         .text("broadcast", colons(&[0; 6]))
         .text("operstate", "unknown");
     interface(tree, VIRTUAL, &node.management, true).text("speed", 10_000);
 
-    let netdevs = node.devices.iter().flat_map(|device| &device.ports).flat_map(|port| &port.netdev);
-    let mut spare_ifindex = netdevs.map(|netdev| netdev.ifindex).fold(node.management.ifindex, u32::max) + 1;
+    let mut spare_ifindex =
+        node.port_netdevs().map(|netdev| netdev.ifindex).fold(node.management.ifindex, u32::max) + 1;
     for device in &node.devices {
         for (index, port) in device.ports.iter().enumerate() {
             match &port.netdev {
@@ -31,12 +30,15 @@ pub fn add(tree: &mut Tree, node: &Node) {
                 Some(netdev) => bond(tree, device, index, netdev, &mut spare_ifindex),
                 None => {}
             }
+            port.vlans.iter().for_each(|netdev| vlan(tree, device, port, netdev));
         }
     }
 }
 
 /// An Ethernet interface in the directory `parent`. Other kinds replace some of its attributes.
 fn interface<'a>(tree: &'a mut Tree, parent: &str, netdev: &Netdev, has_carrier: bool) -> Directory<'a> {
+    let has_carrier = has_carrier && netdev.up;
+    let flags = UP_BROADCAST_MULTICAST & if netdev.up { !0 } else { !libc::IFF_UP };
     let mut directory = tree.at(format_args!("{parent}/{}", netdev.name));
     directory
         .join_class("net")
@@ -47,7 +49,7 @@ fn interface<'a>(tree: &'a mut Tree, parent: &str, netdev: &Netdev, has_carrier:
         .text("ifindex", netdev.ifindex)
         .text("iflink", netdev.ifindex)
         .text("mtu", netdev.mtu)
-        .text("flags", format_args!("{UP_BROADCAST_MULTICAST:#x}"))
+        .text("flags", format_args!("{flags:#x}"))
         .text("carrier", u8::from(has_carrier))
         .text("operstate", if has_carrier { "up" } else { "down" })
         .text("uevent", format_args!("INTERFACE={}\nIFINDEX={}", netdev.name, netdev.ifindex));
@@ -85,6 +87,24 @@ fn physical(tree: &mut Tree, device: &Device, port_index: usize, netdev: &Netdev
             .text("pkey", format_args!("{pkey:#06x}"))
             .text("mode", if netdev.mtu > port.active_mtu.bytes() { "connected" } else { "datagram" });
     }
+}
+
+fn vlan(tree: &mut Tree, device: &Device, port: &Port, netdev: &Netdev) {
+    let Some(lower) = &port.netdev else { return };
+    let below =
+        if lower.bond_links.is_empty() { format!("{}/net", pci::directory(device)) } else { VIRTUAL.to_owned() };
+    let (below, path) = (format!("{below}/{}", lower.name), format!("{VIRTUAL}/{}", netdev.name));
+    let mut directory = interface(tree, VIRTUAL, netdev, has_carrier(port));
+    directory
+        .text("iflink", lower.ifindex)
+        .text("speed", speed(port, lower.bond_links.len().max(1)))
+        .text("duplex", "full")
+        .text("uevent", format_args!("DEVTYPE=vlan\nINTERFACE={}\nIFINDEX={}", netdev.name, netdev.ifindex))
+        .link(format_args!("lower_{}", lower.name), &below);
+    if netdev.up && !has_carrier(port) {
+        directory.text("operstate", "lowerlayerdown");
+    }
+    tree.at(below).link(format_args!("upper_{}", netdev.name), &path);
 }
 
 fn bond(tree: &mut Tree, device: &Device, port_index: usize, netdev: &Netdev, spare_ifindex: &mut u32) {

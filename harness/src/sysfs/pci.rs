@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fabric::topology::{Device, Link, Node, Pci, PciAddress};
+use fabric::topology::{Device, Link, Node, Pci, PciAddress, Sriov};
 
 use super::tree::{Directory, Tree};
 
@@ -26,7 +26,10 @@ fn bridge_address(bus: u8) -> PciAddress {
 
 /// The directory of a device's PCI function.
 pub fn directory(device: &Device) -> String {
-    let address = device.pci.address;
+    directory_at(device.pci.address)
+}
+
+fn directory_at(address: PciAddress) -> String {
     format!("{}/{}/{address}", root(), bridge_address(address.bus))
 }
 
@@ -44,7 +47,7 @@ pub fn add(tree: &mut Tree, node: &Node) {
             subsystem_vendor: vendor,
             subsystem_device: 0,
             driver: String::new(),
-            ..*pci
+            ..pci.clone()
         };
         function(tree, &format!("{}/{}", root(), bridge.address), &bridge, BRIDGE, &cpus)
             .bytes("config", bridge_config(&bridge, pci.address.bus))
@@ -61,6 +64,36 @@ pub fn add(tree: &mut Tree, node: &Node) {
         if device.has_provider {
             card.text("modalias", modalias(pci, class));
         }
+        add_virtual_functions(tree, node, pci, class, &cpus);
+    }
+}
+
+/// Links a physical function with its virtual ones. Those without an RDMA device are bound to `vfio-pci`.
+fn add_virtual_functions(tree: &mut Tree, node: &Node, card: &Pci, class: u32, cpus: &LocalCpus) {
+    let Sriov::Physical { total_vfs, functions } = &card.sriov else { return };
+    let path = directory_at(card.address);
+    let routing_id = |at: &PciAddress| u16::from_be_bytes([at.bus, at.slot << 3 | at.function]);
+    let distance = |from, to: Option<&PciAddress>| to.map_or(1, |to| routing_id(to).wrapping_sub(routing_id(from)));
+    tree.at(&path)
+        .text("sriov_totalvfs", total_vfs)
+        .text("sriov_numvfs", functions.len())
+        .text("sriov_vf_device", format_args!("{:x}", card.vf_device))
+        .text("sriov_offset", distance(&card.address, functions.first()))
+        .text("sriov_stride", distance(functions.first().unwrap_or(&card.address), functions.get(1)))
+        .text("sriov_drivers_autoprobe", 1);
+    for (number, &address) in functions.iter().enumerate() {
+        let own = directory_at(address);
+        if node.devices.iter().all(|device| device.pci.address != address) {
+            let pci = Pci { address, device: card.vf_device, driver: "vfio-pci".to_owned(), ..card.clone() };
+            let driver = format!("bus/pci/drivers/{}", pci.driver);
+            tree.at(&driver).link(address, &own);
+            function(tree, &own, &pci, class, cpus)
+                .bytes("config", card_config(&pci, class))
+                .text("modalias", modalias(&pci, class))
+                .link("driver", &driver);
+        }
+        tree.at(&own).link("physfn", &path);
+        tree.at(&path).link(format_args!("virtfn{number}"), &own);
     }
 }
 

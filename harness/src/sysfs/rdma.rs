@@ -1,13 +1,33 @@
 //! What the kernel's RDMA core shows: devices, ports, their tables and counters, and the character devices.
 
 use fabric::address::Gid;
-use fabric::topology::{Counter, Device, GidType, Link, LinkLayer, Node, NodeId, NodeType, Port, PortState};
+use fabric::topology::{
+    Counter, Counters, Device, Features, GidType, Link, LinkLayer, Node, NodeId, NodeType, Port, PortState,
+};
 
 use super::pci;
 use super::tree::{Directory, Tree};
 
 /// Opens, and then fails to read with EINVAL, as the attribute of an empty GID slot does.
 const UNREADABLE: &str = "/proc/self/ns/mnt";
+
+/// A counter's directory in its port's, its name and its value.
+pub type CounterFile = (&'static str, &'static str, u64);
+
+/// The counters that a device's driver shows for a port. Values that `hardware` lacks are zero.
+pub fn counter_files(device: &Device, counters: &Counters, hardware: &[u64]) -> Vec<CounterFile> {
+    /// The milliseconds for which Linux caches `hw_counters`.
+    const LIFESPAN: CounterFile = ("hw_counters", "lifespan", 12);
+    let standard = Counter::ALL.iter().filter(|_| !device.limits.lacks.contains(Features::PORT_COUNTERS));
+    let table = device.identity.hw_counters.table();
+    let own =
+        table.iter().zip(hardware.iter().chain(std::iter::repeat(&0))).map(|(it, value)| ("hw_counters", it.0, *value));
+    standard
+        .map(|it| ("counters", it.name(), counters[*it]))
+        .chain(own)
+        .chain(table.first().map(|_| LIFESPAN))
+        .collect()
+}
 
 /// Each `umadN` and `issmN`, with its device and its port's number.
 pub fn management_files(node: &Node) -> impl Iterator<Item = (String, &Device, u8)> {
@@ -89,6 +109,9 @@ fn add_device(tree: &mut Tree, device: &Device) {
         let path = port_directory(device, number);
         add_port(tree, &path, port, device.link_layer(port));
         add_gids(tree, &path, port);
+        for (group, name, value) in counter_files(device, &Counters::default(), &[]) {
+            tree.at(format_args!("{path}/{group}")).text(name, value);
+        }
     }
 }
 
@@ -120,10 +143,6 @@ fn add_port(tree: &mut Tree, path: &str, port: &Port, link_layer: LinkLayer) {
         .text("sm_sl", 0)
         .text("cap_mask", format_args!("{:#010x}", port.cap_flags));
 
-    let mut counters = tree.at(format_args!("{path}/counters"));
-    for counter in Counter::ALL {
-        counters.text(counter.name(), 0);
-    }
     if port.pkey_table_len > 0 {
         let mut pkeys = tree.at(format_args!("{path}/pkeys"));
         for index in 0..usize::from(port.pkey_table_len) {
@@ -150,10 +169,9 @@ fn add_gids(tree: &mut Tree, path: &str, port: &Port) {
         };
     }
 
-    let netdev = port.netdev.as_ref().filter(|_| port.link != Link::Infiniband);
     let mut ndevs = tree.at(format_args!("{path}/gid_attrs/ndevs"));
     for (index, entry) in slots() {
-        match entry.and(netdev) {
+        match entry.and_then(|entry| port.netdev_on(entry.vlan)).filter(|_| port.link != Link::Infiniband) {
             Some(netdev) => ndevs.text(index, &netdev.name),
             None => ndevs.foreign_link(index, UNREADABLE),
         };

@@ -9,6 +9,8 @@ use fabric::topology::{self, PortState};
 use fabric::topology_file::{self, FIXTURES};
 use tempfile::TempDir;
 
+use fabric::topology::{Counter, Counters};
+
 use super::*;
 
 fn first_node(fixture: &str) -> Node {
@@ -66,9 +68,11 @@ fn each_update_leaves_the_tree_of_a_fresh_rendering() {
         |device| device.ports[1].pkeys.push(Pkey(0x8001)),
         |device| device.ports[0].gids[1] = None,
         |device| {
-            device.ports[0]
-                .gids
-                .push(Some(topology::GidEntry { gid: Default::default(), kind: topology::GidType::RoceV2 }))
+            device.ports[0].gids.push(Some(topology::GidEntry {
+                gid: Default::default(),
+                kind: topology::GidType::RoceV2,
+                vlan: None,
+            }))
         },
         |device| device.present = false,
         |device| device.present = true,
@@ -93,7 +97,7 @@ fn counters_change_alone() {
     let mut counters = Counters::default();
     counters.add(Counter::XmitData, 1024);
     counters.add(Counter::XmitPackets, 3);
-    write_counters(&node, 0, 1, &counters, root.path()).unwrap();
+    write_counters(&node, 0, 1, counter_files(&node.devices[0], &counters, &[]).into_iter(), root.path()).unwrap();
     let changed = snapshot(root.path()).into_iter().filter(|(path, content)| before.get(path) != Some(content));
     let changed: Vec<_> =
         changed.map(|(path, content)| format!("{} {content}", path.file_name().unwrap().display())).collect();

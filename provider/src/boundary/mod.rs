@@ -1,5 +1,6 @@
 //! What the kernel would answer on its RDMA descriptors.
 
+pub mod ethtool;
 pub mod netlink;
 pub mod rdma_cm;
 pub mod umad;

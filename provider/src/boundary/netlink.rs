@@ -10,5 +10,6 @@ use crate::{membership, verbs};
 pub fn answer(request: &[u8], port_id: u32) -> Result<Vec<Vec<u8>>, VerbError> {
     let membership = membership::current().ok_or_else(|| verb_error!(ENODEV, "the process is in no fabric"))?;
     let node = expect_reply!(membership.ask(&Request::Node)?, Reply::Node)?;
-    Ok(nldev::answer(&node, verbs::device_cap_flags, request, port_id))
+    let resources = || membership.ask(&Request::Resources).and_then(|reply| expect_reply!(reply, Reply::Resources));
+    Ok(nldev::answer(&node, verbs::device_cap_flags, &|| resources().map_err(|error| error.errno), request, port_id))
 }

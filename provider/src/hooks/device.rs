@@ -176,6 +176,12 @@ interpose! {
     fn __read_chk(fd: c_int, buffer: *mut c_void, length: usize, room: usize) -> isize =
         |next| reading(fd, buffer, length, || next(fd, buffer, length, room));
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |next| {
+        if request == libc::SIOCETHTOOL
+            && setting::in_fabric()
+            && let Ok(Some(result)) = serve(|| Ok(boundary::ethtool::ioctl(argument)))
+        {
+            return result.map_or_else(fail, |()| 0);
+        }
         let is_rdma = (request >> 8) & 0xff == RDMA_IOCTL_TYPE && setting::in_fabric();
         let handler = match is_rdma.then(|| Role::ask_kernel(fd)).flatten() {
             Some(Role::Uverbs) => boundary::uverbs::ioctl,

@@ -148,7 +148,7 @@ fn open_visible<T: Handle>(
     if owner == Owner::Node && wants_content && flags & (libc::O_ACCMODE | libc::O_TRUNC) != libc::O_RDONLY {
         return fail(libc::EACCES);
     }
-    let is_counter = wants_content && visible.starts_with(b"/sys/") && contains(visible, b"/counters/");
+    let is_counter = wants_content && visible.starts_with(b"/sys/") && contains(visible, b"counters/");
     if let Some(node) = is_counter.then(membership::current).flatten() {
         let _ = keeping_errno(|| serve(|| node.ask(&Request::RefreshCounters)));
     }

@@ -200,6 +200,13 @@ interpose! {
         if let Some(role) = netlink_role(fd) {
             return stand_in::send(role, fd, &[part]);
         }
+        let is_to_kernel = setting::in_fabric() && address.as_ref().is_some_and(|to| size >= 2 && c_int::from(to.sa_family) == libc::AF_NETLINK);
+        if is_to_kernel
+            && !data.is_null()
+            && let Some(mut other) = crate::boundary::ethtool::hide_netlink_family(std::slice::from_raw_parts(data.cast(), length))
+        {
+            return next(fd, other.as_mut_ptr().cast(), length, flags, address, size);
+        }
         match given(address, size).map_or(Ok(None), |wanted| sockets::route(fd, wanted)) {
             Ok(None) => next(fd, data, length, flags, address, size),
             Ok(Some(route)) => {

@@ -7,7 +7,8 @@ use std::net::IpAddr;
 use std::os::fd::IntoRawFd;
 
 use fabric::VerbError;
-use fabric::abi::interface::{Interface, is_link_local, netmask, network};
+use fabric::abi::interface::{Interface, is_link_local, netmask};
+use fabric::topology::IpRoute;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::netdev;
@@ -67,9 +68,11 @@ fn routes(interfaces: &[Interface]) -> String {
     let word = |ip| if let IpAddr::V4(ip) = ip { u32::from_ne_bytes(ip.octets()) } else { 0 };
     let mut text = "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT\n".to_owned();
     for interface in interfaces.iter().filter(|interface| !interface.is_loopback()) {
-        for assigned in interface.ipv4_addresses() {
-            let (network, mask) = (word(network(assigned)), word(netmask(assigned)));
-            text += &format!("{}\t{network:08X}\t00000000\t0001\t0\t0\t0\t{mask:08X}\t0\t0\t0\n", interface.name);
+        let direct = interface.ipv4_addresses().map(IpRoute::to_subnet);
+        for route in interface.routes.iter().copied().chain(direct).filter(|route| route.to.address.is_ipv4()) {
+            let (network, mask, via) = (word(route.to.address), word(netmask(route.to)), route.via.map_or(0, word));
+            let (name, flags, metric) = (&interface.name, if via == 0 { 1 } else { 3 }, route.metric);
+            text += &format!("{name}\t{network:08X}\t{via:08X}\t{flags:04X}\t0\t0\t{metric}\t{mask:08X}\t0\t0\t0\n");
         }
     }
     text

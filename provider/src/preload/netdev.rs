@@ -1,26 +1,32 @@
-//! The node's network interfaces: those of its sysfs tree, with the addresses that the table of aliases gives them.
+//! The node's network interfaces: those of its sysfs tree, with the supervisor's addresses and routes.
 
 use std::ffi::c_int;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 use fabric::abi::interface::Interface;
+use fabric::control::{Reply, Request};
+use fabric::expect_reply;
 use fabric::topology::InterfaceAddress;
 
 use super::table;
 use crate::edge::serve;
 use crate::ground::path::PathBuffer;
+use crate::membership;
 
 /// The interfaces by their index, or `None` if the host's apply.
 pub fn interfaces() -> Option<Vec<Interface>> {
-    let own = super::is_active().then(table::known)??.own;
+    super::is_active().then(table::known)??;
     let read = || {
         let directories = std::fs::read_dir("/sys/class/net").ok()?.flatten();
         let mut interfaces: Vec<_> = directories.filter_map(|entry| read_interface(&entry.path())).collect();
         interfaces.sort_by_key(|interface| interface.index);
-        for interface in &mut interfaces {
-            let assigned = own.entries().filter(|entry| entry.ifindex() == interface.index);
-            interface.addresses.extend(assigned.map(|entry| entry.assigned()));
+        let node = expect_reply!(membership::current()?.ask(&Request::Node).ok()?, Reply::Node).ok()?;
+        for netdev in node.port_netdevs().chain([&node.management]) {
+            if let Some(interface) = interfaces.iter_mut().find(|interface| interface.name == netdev.name) {
+                interface.addresses.clone_from(&netdev.addresses);
+                interface.routes.clone_from(&netdev.routes);
+            }
         }
         Some(interfaces)
     };
@@ -49,5 +55,6 @@ fn read_interface(directory: &Path) -> Option<Interface> {
         hardware_address: octets("address")?,
         hardware_broadcast: octets("broadcast")?,
         addresses: if configured & libc::IFF_LOOPBACK == 0 { Vec::new() } else { loopback.into() },
+        routes: Vec::new(),
     })
 }

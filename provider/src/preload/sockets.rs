@@ -122,7 +122,9 @@ pub fn route(fd: c_int, wanted: Endpoint) -> Result<Option<Route>, c_int> {
     } else {
         let in_scope = |entry: &Entry<'_>| is_link_local(wanted.ip) && entry.ifindex() == wanted.scope;
         let scoped = own.entries().filter(in_scope).find(|entry| entry.is_next_to(wanted.ip));
-        let source = scoped.or(own.facing(wanted.ip)).filter(|source| source.is_next_to(wanted.ip));
+        let is_behind_router = || all.entries().any(|entry| entry.is_routed() && entry.is_next_to(wanted.ip));
+        let reaches = |source: &Entry<'_>| source.is_next_to(wanted.ip) || source.is_routed() && is_behind_router();
+        let source = scoped.or(own.facing(wanted.ip)).filter(reaches);
         let (target, source) = match (own.find(wanted.ip).or(all.find(wanted.ip)), source) {
             (Some(target), Some(source)) => (target, source),
             (None, Some(_)) => return Err(libc::EHOSTUNREACH),

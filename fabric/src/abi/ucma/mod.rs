@@ -8,6 +8,7 @@ mod sockaddr;
 
 pub use answer::Buffer;
 pub use request::{Caller, Request, decode};
+pub use sockaddr::encode as encode_address;
 
 /// `RDMA_USER_CM_ABI_VERSION`.
 pub const ABI_VERSION: u32 = 4;

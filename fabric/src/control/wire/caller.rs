@@ -15,7 +15,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 
 use super::incoming::Postscript;
 use super::{Claim, Mailbox, Uncancellable, receive, send, with_address};
-use crate::control::{FileKind, PASS_VARIABLE, Reply, Request, SOCKET_NAME};
+use crate::control::{Doorbell, FileKind, PASS_VARIABLE, Reply, Request, SOCKET_NAME};
 use crate::site::{self, CallSite};
 use crate::{BUILD_ID, VerbError, crash, verb_error};
 
@@ -139,6 +139,14 @@ pub fn notify(connection: BorrowedFd<'_>, request: &Request) -> Result<(), VerbE
 pub fn notify_from(connection: BorrowedFd<'_>, request: &Request, site: CallSite) -> Result<(), VerbError> {
     let _uncancellable = Uncancellable::new();
     send(connection, &(request, Postscript { site, claim: None }), &[]).map_err(failure)
+}
+
+/// Leaves a doorbell for the supervisor in `directory`, and never waits for it.
+pub fn leave_word(directory: &Path, doorbell: Doorbell) -> nix::Result<()> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
+    with_address(directory, SOCKET_NAME, |address| socket::connect(fd.as_raw_fd(), address))?;
+    super::try_send(fd.as_fd(), &Request::Doorbell(doorbell), &[])
 }
 
 /// A connection to the supervisor. Closing its last copy frees everything that was made through it.

@@ -1,11 +1,13 @@
 //! Starts and ends faults.
 
+mod netdevs;
 mod rules;
 mod schedule;
 mod setting;
 
 use std::time::Instant;
 
+pub use netdevs::Transition;
 pub use rules::Rules;
 use rustc_hash::FxHashSet;
 pub use schedule::Action;
@@ -15,7 +17,7 @@ pub use setting::{Changer, Consequence};
 
 use crate::VerbError;
 use crate::fault::{self, Fault};
-use crate::network::{Network, Partition};
+use crate::network::Partition;
 use crate::topology::{GidEntry, GidType, Link, PortState, Topology};
 
 /// The faults that are in force or planned.
@@ -67,15 +69,14 @@ impl Faults {
     pub fn act(
         &mut self,
         now: Instant,
-        network: &mut Network,
+        mut changer: Changer<'_>,
         action: Action,
         text: &str,
     ) -> Result<Vec<Consequence>, VerbError> {
-        let mut changer = Changer::new(network);
         match action {
             Action::Start(plan) => {
                 setting::check(changer.network.topology(), &plan.fault)?;
-                if let Some((ending, lasting)) = self.start(&mut changer, plan.fault).zip(plan.lasting) {
+                if let Some((ending, lasting)) = self.start(&mut changer, plan.fault)?.zip(plan.lasting) {
                     self.planned.add(now + lasting, Action::End(ending), format!("end of {text}"));
                 }
             }
@@ -86,14 +87,22 @@ impl Faults {
     }
 
     /// Applies a fault, and gives what would end it.
-    fn start(&mut self, changer: &mut Changer<'_>, fault: Fault) -> Option<Setting> {
+    fn start(&mut self, changer: &mut Changer<'_>, fault: Fault) -> Result<Option<Setting>, VerbError> {
         let setting = match fault {
             Fault::Link(port, up) => Setting::State(port, if up { PortState::Active } else { PortState::Down }),
             Fault::Switch(switch, is_on) => Setting::Powered(switch, is_on),
             Fault::Degrade(end, left) => Setting::Abilities(end, left),
             Fault::Count(end, counter, amount) => {
                 changer.network.count(end, counter, amount);
-                return None;
+                return Ok(None);
+            }
+            Fault::CountInHardware(port, name, amount) => {
+                changer.network.raise_hw_counter(port, name, amount);
+                return Ok(None);
+            }
+            Fault::Netdev(port, vlan, change) => {
+                let transition = Transition::of(changer.network.topology(), port, vlan, change);
+                Setting::Netdevs(transition.map_err(|cause| VerbError::new(libc::EINVAL, cause))?)
             }
             Fault::Device(device, present) => Setting::Present(device, present),
             Fault::Lid(port, lid) => Setting::Lid(port, lid),
@@ -101,28 +110,28 @@ impl Faults {
                 let port = changer.network.topology().port(id);
                 let usual = if port.link == Link::Roce { GidType::RoceV2 } else { GidType::Ib };
                 let kind = port.gid(index).map_or(usual, |old| old.kind);
-                Setting::Gid(id, index, gid.map(|gid| GidEntry { gid, kind }))
+                Setting::Gid(id, index, gid.map(|gid| GidEntry { gid, kind, vlan: None }))
             }
             Fault::Pkey(port, index, pkey) => Setting::Pkey(port, index, pkey),
             Fault::Crash(node) => Setting::Crashed(node, true),
             Fault::Boot(node) => Setting::Crashed(node, false),
             Fault::Partition(sides) => Setting::Parted(Partition(sides.map(FxHashSet::from_iter)), true),
-            Fault::Rule(rule) => return Some(Setting::Disarmed(self.rules.arm(rule))),
+            Fault::Rule(rule) => return Ok(Some(Setting::Disarmed(self.rules.arm(rule)))),
             Fault::Heal => {
                 changer.network.heal();
                 self.planned.forget_endings(|ending| matches!(ending, Setting::Parted(..)));
-                return None;
+                return Ok(None);
             }
             Fault::Clear => {
                 self.rules.disarm(None);
                 self.planned.forget_starts();
                 self.planned.forget_endings(|ending| matches!(ending, Setting::Disarmed(_)));
-                return None;
+                return Ok(None);
             }
         };
         // The later of two faults on one thing decides when it ends, and the earlier what it returns to.
         let earlier = self.planned.forget_endings(|ending| ending.is_about_the_same_as(&setting));
         let old = changer.set(setting);
-        Some(earlier.unwrap_or(old))
+        Ok(Some(earlier.unwrap_or(old)))
     }
 }

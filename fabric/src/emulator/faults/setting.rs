@@ -2,6 +2,7 @@
 
 use std::mem::{discriminant, replace};
 
+use super::netdevs::Transition;
 use super::rules::RuleId;
 use crate::address::{Lid, Pkey};
 use crate::fault::Fault;
@@ -22,6 +23,7 @@ pub enum Setting {
     Pkey(PortId, usize, Pkey),
     Crashed(NodeId, bool),
     Parted(Partition, bool),
+    Netdevs(Transition),
     Disarmed(RuleId),
 }
 
@@ -32,6 +34,8 @@ pub enum Consequence {
     PortEvent(PortId, AsyncEvent),
     Removed(DeviceId),
     Crashed(NodeId),
+    /// A fault has changed netdevs, and the node's own network stack must follow.
+    Netdevs(Transition),
 }
 
 impl Setting {
@@ -51,9 +55,13 @@ impl Setting {
     }
 }
 
+pub type IsHeld<'a> = &'a dyn Fn(PortId, usize) -> bool;
+
 /// Changes a network, and collects the consequences.
 pub struct Changer<'a> {
     pub network: &'a mut Network,
+    /// Whether an object refers to a slot of a port's GID table.
+    pub is_held: IsHeld<'a>,
     pub consequences: Vec<Consequence>,
     /// Whether the switches no longer take some packets where they did, and whether they may take more.
     pub has_cut_off: bool,
@@ -61,8 +69,8 @@ pub struct Changer<'a> {
 }
 
 impl<'a> Changer<'a> {
-    pub fn new(network: &'a mut Network) -> Self {
-        Self { network, consequences: Vec::new(), has_cut_off: false, has_rerouted: false }
+    pub fn new(network: &'a mut Network, is_held: IsHeld<'a>) -> Self {
+        Self { network, is_held, consequences: Vec::new(), has_cut_off: false, has_rerouted: false }
     }
 
     /// Lets `change` work on the InfiniBand subnets.
@@ -131,12 +139,17 @@ impl<'a> Changer<'a> {
                 let old = self.network.set_parted(&sides, parted);
                 Setting::Parted(sides, old)
             }
+            Setting::Netdevs(transition) => {
+                let made = self.follow(&transition);
+                self.consequences.push(Consequence::Netdevs(made.clone()));
+                Setting::Netdevs(made.reversed())
+            }
             Setting::Disarmed(_) => setting,
         }
     }
 
     /// The flag is false if nothing changed.
-    fn change_node<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Topology) -> T) -> (T, bool) {
+    pub(super) fn change_node<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Topology) -> T) -> (T, bool) {
         let (result, old) = self.network.change(id, change);
         let changed = old.is_some();
         self.consequences.extend(old.map(|old| Consequence::NodeChanged(id, Box::new(old))));
@@ -150,14 +163,19 @@ impl<'a> Changer<'a> {
     }
 
     fn set_unmanaged_state(&mut self, id: PortId, state: PortState) -> PortState {
-        let event = match (self.network.topology().port(id).state, state) {
-            (_, PortState::Active) => Some(AsyncEvent::PortActive),
-            (PortState::Active, _) => Some(AsyncEvent::PortErr),
-            _ => None,
-        };
+        let port = self.network.topology().port(id);
+        if port.state_when_up.is_some() {
+            return self.change_port(id, None, |port| port.state_when_up.replace(state)).unwrap_or(state);
+        }
+        let event = port_event(port.state, state);
         self.network.count(End::Host(id), Counter::LinkDowned, (event == Some(AsyncEvent::PortErr)).into());
         self.change_port(id, event, |port| replace(&mut port.state, state))
     }
+}
+
+pub fn port_event(old: PortState, new: PortState) -> Option<AsyncEvent> {
+    let event = if new == PortState::Active { AsyncEvent::PortActive } else { AsyncEvent::PortErr };
+    (old != new && [old, new].contains(&PortState::Active)).then_some(event)
 }
 
 /// Refuses a LID that is in use. The grammar can't tell, because LIDs change.

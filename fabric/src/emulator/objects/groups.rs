@@ -119,10 +119,17 @@ impl Objects {
             return Err(format!("a datagram to the group {group} needs remote_qpn {}", Qpn::MULTICAST));
         }
         network.check_up(qp.port())?;
+        // No router forwards multicast.
+        let (topology, vlan) = (network.topology(), network.source_gid(qp.port(), &av)?.and_then(|gid| gid.vlan));
+        let shares_link = |port| {
+            let (own, other) = (topology.port(qp.port()), topology.port(port));
+            own.segment == other.segment && (vlan.is_none() || other.netdev_on(vlan).is_some())
+        };
         let reached = |(member, lid): &&(QpId, u16)| {
             let other = &self.qps[member];
             [0, av.dlid.0].contains(lid)
                 && network.reachable(qp.port(), other.port()).is_ok()
+                && shares_link(other.port())
                 && self.responder_at(network, qp, other.port(), other.qpn).is_ok()
         };
         let members = self.groups.members.get(&group).into_iter().flatten();

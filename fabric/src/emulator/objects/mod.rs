@@ -6,6 +6,7 @@ mod cq;
 mod event_file;
 mod events;
 mod groups;
+mod listing;
 mod modify;
 mod pages;
 mod paths;

@@ -3,6 +3,7 @@
 use super::qp::Qp;
 use super::users::Settling;
 use super::{Change, Objects};
+use crate::address::AddressVector;
 use crate::address::{Mtu, Psn, Qpn};
 use crate::cm::IwarpEnd;
 use crate::emulator::grace::Wait;
@@ -76,7 +77,7 @@ impl Objects {
         if self.contexts[&qp.context()].iwarp {
             return self.modify_iwarp_qp(network, qp_id, attrs, mask, next);
         }
-        Self::check_addressing(network, qp, attrs, mask, next)?;
+        let attrs = &QpAttrs { av: Self::check_addressing(network, qp, attrs, mask, next)?, ..*attrs };
         let claimed = QpState::from_code(attrs.cur_state).filter(|_| mask.contains(M::CUR_STATE));
         require!(
             claimed.is_none_or(|claimed| claimed == qp.state),
@@ -106,15 +107,22 @@ impl Objects {
         Ok(self.enter_state(qp_id, next))
     }
 
-    /// The checks that Linux's core makes before the table of transitions.
-    fn check_addressing(network: &Network, qp: &Qp, attrs: &QpAttrs, mask: M, next: QpState) -> Result<(), VerbError> {
+    /// The checks that Linux's core makes before the table of transitions. Gives the address as it resolves it.
+    fn check_addressing(
+        network: &Network,
+        qp: &Qp,
+        attrs: &QpAttrs,
+        mask: M,
+        next: QpState,
+    ) -> Result<AddressVector, VerbError> {
+        let mut av = attrs.av;
         let number =
             if mask.contains(M::PORT) { network.port_of(qp.device, attrs.port)?.0.number } else { qp.attrs.port };
         if mask.contains(M::AV) {
             let (port, _) = network.port_of(qp.device, attrs.av.port)?;
             let mismatch = next == QpState::Rtr && number != 0 && number != port.number;
             require!(!mismatch, EINVAL, "ah_attr.port_num is {}, and the QP is on port {number}", port.number);
-            network.check_address(port, &attrs.av)?;
+            av = network.resolve_address(port, &av)?;
         }
         require!(
             !mask.contains(M::ALT_PATH),
@@ -123,7 +131,7 @@ impl Objects {
         );
         let migrates = mask.contains(M::PATH_MIG_STATE) && attrs.path_mig_state != 0;
         require!(!migrates, EINVAL, "path_mig_state must be IBV_MIG_MIGRATED, since the QP has no alternate path");
-        Ok(())
+        Ok(av)
     }
 
     fn check_values(network: &Network, qp: &Qp, attrs: &QpAttrs, mask: M) -> Result<(), VerbError> {

@@ -34,6 +34,10 @@ impl Paths {
         self.all.get(&path).map(|path| path.av)
     }
 
+    pub(super) fn held(&self) -> impl Iterator<Item = &AddressVector> {
+        self.all.values().filter(|path| path.handles != 0).map(|path| &path.av)
+    }
+
     fn open(&mut self, ah: AhId, av: AddressVector) -> PathId {
         let path = *self.numbers.entry(av).or_insert_with(|| {
             self.last = self.last.wrapping_add(1).max(1);
@@ -72,7 +76,7 @@ impl Objects {
     ) -> Result<Addressed, VerbError> {
         self.registry.check(id, pd)?;
         require!(self.limits(id).max_ah != 0, EOPNOTSUPP, "the device has no address handles");
-        network.check_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
+        let av = network.resolve_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
         let ah = self.create(id, &[pd.into()], 0)?;
         Ok(Addressed { path: self.context_mut(id).paths.open(ah, av), handle: ah.into() })
     }

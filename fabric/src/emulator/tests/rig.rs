@@ -31,9 +31,11 @@ impl Environment for Nowhere {
         Ok(())
     }
 
+    fn netdevs_changed(&mut self, _: PortId, _: Vec<crate::topology::Netdev>) {}
+
     fn node_crashed(&mut self, _: NodeId) {}
 
-    fn show_counters(&mut self, _: &Node, _: PortId, _: &crate::topology::Counters) -> io::Result<()> {
+    fn show_counters(&mut self, _: &Node, _: PortId, _: &crate::topology::Counters, _: &[u64]) -> io::Result<()> {
         Ok(())
     }
 

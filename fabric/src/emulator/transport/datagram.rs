@@ -9,7 +9,7 @@ use crate::engine::{Route, Sender, Stall};
 use crate::ids::QpId;
 use crate::shm::Posted;
 use crate::tap::{Content, Frame};
-use crate::topology::{Counter, End};
+use crate::topology::{Counter, End, Tally};
 use crate::verbs::Work;
 
 /// How long a reordered datagram waits for another to overtake it.
@@ -106,6 +106,7 @@ impl Turn<'_> {
                 }
                 Err(Stall::Busy) => busy.push((responder, route)),
                 Err(stall) => {
+                    self.tally(responder, Tally::NoReceive, (stall == Stall::NoReceive).into());
                     let cause = self.describe(stall, qp_id, responder);
                     self.record_receive(responder, &cause);
                     match stall.receive_status() {

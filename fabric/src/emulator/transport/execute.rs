@@ -9,9 +9,9 @@ use crate::emulator::grace::backoff;
 use crate::emulator::objects::Revocation;
 use crate::engine::{Engine, Route, Sender, Stall, packets};
 use crate::ids::{QpId, QueueId};
-use crate::packets::{Blame, Failure, Trouble};
+use crate::packets::{Blame, Failure, Incident, Trouble};
 use crate::shm::{Next, Posted};
-use crate::topology::Dialect;
+use crate::topology::{Dialect, Tally};
 use crate::verbs::{AsyncEvent, Opcode, SendFlags, Transport, WcStatus, Work, rnr_delay};
 
 /// A send that has waited this long is worth a word, since that is the usual silent hang.
@@ -128,6 +128,7 @@ impl Turn<'_> {
         match (trouble, route) {
             (Trouble::Silent(cause), _) => self.unanswered(qp_id, sender, request, &cause),
             (Trouble::NoReceive { timer, cause }, Some(route)) => {
+                self.tally_incident(qp_id, responder, Incident::NoReceive);
                 self.wait_for_receive(qp_id, &route, sender, request, timer, &cause)
             }
             (Trouble::Fault(Failure { status, cause, blame }), _) => {
@@ -203,6 +204,7 @@ impl Turn<'_> {
         match self.retry(qp_id, request, Awaited::Answer, qp.attrs.retry_budget(), cause) {
             Some(due) => Step::Retry(due),
             None => {
+                self.tally(qp_id, Tally::AckTimeout, u64::from(self.objects.qp(qp_id).attrs.retry_cnt) + 1);
                 let cause = format!("{}: {cause}", self.terms(qp_id).describe_retries());
                 self.fail_request(qp_id, sender, request, WcStatus::RetryExceeded, &cause)
             }
@@ -270,6 +272,7 @@ impl Turn<'_> {
             Some(cq) => self.queues.engine.complete(sender, cq, request, status, result.unwrap_or_default()),
             None => sender.queue.skip_to(request.position.wrapping_add(1)),
         }
+        self.tally_send(qp_id, status);
         self.queues.journal.completion(self.objects.subject(qp_id), request, status, cause);
         self.hear_engine();
         Step::Finished
@@ -298,6 +301,7 @@ impl Turn<'_> {
         }
         self.publish_late(true);
         let failure = format!("it refused a request from {}", self.objects.qp(requester).name(self.network));
+        self.tally(responder, Tally::RefusedAccess, (event == Some(AsyncEvent::QpAccessErr)).into());
         if let Some(event) = event {
             self.queues.journal.failure(self.objects.subject(responder), "incoming request", event.name(), cause);
         }

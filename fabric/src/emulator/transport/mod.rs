@@ -5,6 +5,7 @@ mod drain;
 mod execute;
 mod late;
 mod packets;
+mod tallies;
 mod verdict;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -309,6 +310,7 @@ impl Turn<'_> {
     /// Records the receive that the engine has just completed, if it has.
     fn record_receive(&mut self, responder: QpId, cause: &str) {
         if let Some(completion) = self.queues.engine.received.take() {
+            self.tally_receive(responder, completion.status);
             self.queues.journal.receive(self.objects.subject(responder), &completion, cause);
         }
     }

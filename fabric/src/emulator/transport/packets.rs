@@ -225,7 +225,9 @@ impl Host for Ends<'_, '_> {
         }
     }
 
-    fn note(&mut self, _incident: Incident) {}
+    fn note(&mut self, incident: Incident) {
+        self.turn.tally_incident(self.qp_id, self.kept.responder.map(|(responder, _)| responder), incident);
+    }
 
     fn reach(&mut self, request: &Request) -> Result<u8, Trouble> {
         self.contact = None;

@@ -78,7 +78,7 @@ impl Subnets {
         let entry = |guid: &[u8]| {
             let mut gid = port.gid(0).map_or(Gid::default(), |first| first.gid);
             gid.0[8..].copy_from_slice(guid);
-            (guid != [0; 8]).then_some(GidEntry { gid, kind: GidType::Ib })
+            (guid != [0; 8]).then_some(GidEntry { gid, kind: GidType::Ib, vlan: None })
         };
         let gids = with_slots(&port.gids, slots.zip(block.chunks(8).map(entry)).filter(|(slot, _)| *slot != 0));
         if gids != port.gids {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fabric::topology_file::spelling;
+use fabric::spelling;
 
 /// What is wrong, and on which line.
 #[derive(Debug)]

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
+use fabric::spelling::is_name;
 use fabric::topology::Link;
-use fabric::topology_file::spelling::is_name;
 use fabric::topology_file::{Hardware, MODELS};
 use rustc_hash::{FxHashMap, FxHashSet};
 

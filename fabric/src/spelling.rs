@@ -82,6 +82,11 @@ pub fn mac(text: &str) -> Option<[u8; 6]> {
     Some(mac)
 }
 
+/// A MAC address that an interface can have.
+pub fn unicast_mac(text: &str) -> Option<[u8; 6]> {
+    mac(text).filter(|mac| mac[0] & 1 == 0 && *mac != [0; 6])
+}
+
 /// A 16-bit identifier in hexadecimal, with or without `0x`.
 pub fn hex_id(text: &str) -> Option<u16> {
     hex(after_0x(text).unwrap_or(text))?.try_into().ok()
@@ -106,6 +111,18 @@ pub fn interface_address(text: &str) -> Option<InterfaceAddress> {
         Some(_) => return None,
     };
     (1..=longest).contains(&prefix_len).then_some(InterfaceAddress { address, prefix_len })
+}
+
+/// The destination of a route: a subnet, one address, or `default`, which has the IP version of the gateway `via`.
+pub fn destination(text: &str, via: Option<IpAddr>) -> Option<InterfaceAddress> {
+    if text.eq_ignore_ascii_case("default") {
+        return Some(InterfaceAddress::everything(via.unwrap_or([0; 4].into())));
+    }
+    match text.split_once('/') {
+        Some((address, "0")) => Some(InterfaceAddress { address: address.parse().ok()?, prefix_len: 0 }),
+        Some(_) => interface_address(text),
+        None => text.parse().ok().map(InterfaceAddress::single),
+    }
 }
 
 /// `BUS:SLOT.FUNCTION`, on a bus other than 0. A domain before it is dropped.

@@ -1,7 +1,10 @@
 //! RDMA netlink: the kernel's `nldev` answers about the node's devices.
 
+mod resources;
+
 use super::netlink::{Attributes, Record, exchange};
 use super::ucma;
+use crate::resources::Resources;
 use crate::topology::{Device, Link, Node, NodeType, Port};
 
 /// The `rdma_driver_id` of every emulated device. No kernel driver has it, and a match on it outranks the match on a
@@ -26,7 +29,9 @@ pub mod command {
     pub const PORT_GET: u16 = 5;
     pub const SYS_GET: u16 = 6;
     pub const SYS_SET: u16 = 7;
+    pub const RES_GET: u16 = 9;
     pub const GET_CHARDEV: u16 = 15;
+    pub const STAT_GET: u16 = 17;
 }
 
 /// `RDMA_NLDEV_ATTR_*` and `RDMA_NLDEV_SYS_ATTR_*`.
@@ -61,10 +66,19 @@ pub mod attribute {
 /// Gives a device's `device_cap_flags`.
 pub type Capabilities = fn(&Device) -> u64;
 
+/// Gives the node's objects and counters, or an errno. Few requests need them.
+pub type Lister<'a> = &'a dyn Fn() -> Result<Resources, i32>;
+
 /// The datagrams that the kernel of `node` would send to the socket at `port_id` in answer to one datagram.
-pub fn answer(node: &Node, capabilities: Capabilities, request: &[u8], port_id: u32) -> Vec<Vec<u8>> {
+pub fn answer(
+    node: &Node,
+    capabilities: Capabilities,
+    resources: Lister<'_>,
+    request: &[u8],
+    port_id: u32,
+) -> Vec<Vec<u8>> {
     exchange(request, port_id, |kind, is_dump, payload| {
-        Ok((kind, Query { node, capabilities, attributes: Attributes(payload), is_dump }.serve(kind)?))
+        Ok((kind, Query { node, capabilities, resources, attributes: Attributes(payload), is_dump }.serve(kind)?))
     })
 }
 
@@ -75,6 +89,7 @@ type Indexed<'a> = (u32, &'a Device);
 struct Query<'a> {
     node: &'a Node,
     capabilities: Capabilities,
+    resources: Lister<'a>,
     attributes: Attributes<'a>,
     is_dump: bool,
 }
@@ -91,7 +106,7 @@ impl<'a> Query<'a> {
             (command::GET_CHARDEV, false) => Ok(vec![self.device_file()?]),
             (command::SYS_GET, false) => Ok(vec![system_record()]),
             (command::SET | command::NEWLINK | command::DELLINK | command::SYS_SET, _) => Err(libc::EPERM),
-            _ => Err(libc::EOPNOTSUPP),
+            (other, _) => self.serve_resources(other).unwrap_or(Err(libc::EOPNOTSUPP)),
         }
     }
 
@@ -183,7 +198,7 @@ fn port_record(device: Indexed<'_>, number: u32, port: &Port) -> Record {
     record.with(attribute::PORT_STATE, [port.state as u8]).with(attribute::PORT_PHYS_STATE, [port.phys_state()])
 }
 
-/// Devices are shared among network namespaces, and a fork needs no protection, because nothing is pinned.
+/// Devices are shared among network namespaces, and a fork needs no protection.
 fn system_record() -> Record {
     Record::default().with(attribute::NETNS_MODE, [1]).with(attribute::COPY_ON_FORK, [1])
 }
