@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Psn, Qpn};
-use crate::cm::{Endpoint, PortSpace};
+use crate::cm::ListedId;
 use crate::topology::PortId;
 use crate::verbs::{QpState, Transport};
 
@@ -51,12 +51,5 @@ pub enum Detail {
         sq_psn: Psn,
         peer: Option<(Qpn, Psn)>,
     },
-    /// `state` is Linux's `rdma_cm_state`.
-    CmId {
-        port: u8,
-        space: PortSpace,
-        state: u8,
-        qpn: Qpn,
-        addresses: [Option<Endpoint>; 2],
-    },
+    CmId(ListedId),
 }

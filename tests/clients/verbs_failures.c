@@ -285,7 +285,8 @@ CASE(an_address_that_does_not_resolve_fails_the_move_to_rtr_on_roce) {
     a.attr.ah_attr.grh.dgid.raw[15] = 250;
     CHECK_EQ(step_to(&a, IBV_QPS_RTR), ETIMEDOUT);
     memcpy(a.attr.ah_attr.grh.dgid.raw + 12, (uint8_t[]){203, 0, 113, 1}, 4);
-    CHECK_EQ(step_to(&a, IBV_QPS_RTR), ENETUNREACH);
+    /* With no route, Linux looks for the address on the netdev's own link. */
+    CHECK_EQ(step_to(&a, IBV_QPS_RTR), ETIMEDOUT);
     CHECK_EQ(state_of(a.qp), IBV_QPS_INIT);
 }
 

@@ -330,7 +330,7 @@ static uint64_t device_clock(struct ibv_context *context) {
     return values.raw_clock.tv_sec * 1000000000ull + values.raw_clock.tv_nsec;
 }
 
-CASE(an_extended_cq_has_the_time_of_arrival) {
+CASE(an_extended_cq_has_the_time_of_arrival_without_chaos) {
     struct side a, b;
     open_pair(&a, &b);
     struct ibv_cq_init_attr_ex attr = {.cqe = 8, .wc_flags = IBV_WC_STANDARD_FLAGS};

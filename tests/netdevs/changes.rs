@@ -45,6 +45,8 @@ fn faults_change_a_port_as_ip_does_on_linux_in_both_isolations() {
 #[test]
 fn ip_itself_does_in_mount_isolation() {
     let change = std::fs::read_to_string(source("tests/netdevs/change-by-ip")).unwrap();
+    // On a kernel without 8021q only a fault can make a VLAN's netdev.
+    let change = change.replace(r#"id "$1" ;;"#, r#"id "$1" || fakeverbs fault $word node1/$netdev $1 ;;"#);
     // The keeper has told the supervisor of a change by the time that it has started the next command.
     let change = format!("{change}fakeverbs exec node1 -- true; fakeverbs status >/dev/null\n");
     agrees_with_linux(&change, "unshare --map-root-user fakeverbs run -f link.toml --isolation mount -- netdev_probe");

@@ -17,7 +17,7 @@ fn rdma_shows_a_running_perftests_objects_and_traffic() {
         for text in [
             "fake0: pd ",
             "type RC state RTS",
-            "state LISTEN ps TCP",
+            "state CONNECT ps TCP",
             "src-addr 198.51.100.1:18515",
             "mrlen 8192",
             "cqe ",

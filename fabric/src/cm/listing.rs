@@ -1,12 +1,24 @@
 //! The ids as `rdma resource` lists them.
 
-use super::ConnectionManager;
+use serde::{Deserialize, Serialize};
+
+use super::{ConnectionManager, Endpoint, PortSpace};
+use crate::address::Qpn;
 use super::id::{Id, State};
 use crate::ids::FileId;
-use crate::resources::{Detail, Resource};
 use crate::topology::{NodeId, PortId, Topology};
 
-/// Linux's `rdma_cm_state`.
+/// An id on one device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListedId {
+    pub port: u8,
+    pub space: PortSpace,
+    /// Linux's `rdma_cm_state`.
+    pub state: u8,
+    pub qpn: Qpn,
+    pub addresses: [Option<Endpoint>; 2],
+}
+
 fn kernel_state(state: State) -> u8 {
     match state {
         State::Idle => 0,
@@ -23,8 +35,8 @@ fn kernel_state(state: State) -> u8 {
 }
 
 impl ConnectionManager {
-    /// A wildcard listener shows on every device, with no port.
-    pub fn resources(&self, topology: &Topology, node: NodeId, pid_of: impl Fn(FileId) -> u32) -> Vec<Resource> {
+    /// Each id with its device's index, its file and its handle. A wildcard listener shows on every device, with no port.
+    pub fn list(&self, topology: &Topology, node: NodeId) -> Vec<(usize, FileId, u32, ListedId)> {
         let places = |id: &Id| match id.binding.map(|binding| binding.port) {
             Some(PortId { device, number }) => vec![(device.index, number)],
             None if id.state == State::Listening => (0..topology.node(node).devices.len()).map(|it| (it, 0)).collect(),
@@ -34,8 +46,7 @@ impl ConnectionManager {
             self.ids.iter().filter(|id| id.node == node).flat_map(|id| places(id).into_iter().map(move |it| (id, it)));
         let resource = |(id, (device, port)): (&Id, _)| {
             let (state, addresses) = (kernel_state(id.state), [id.source, id.destination]);
-            let detail = Detail::CmId { port, space: id.space, state, qpn: id.terms.ours.qpn, addresses };
-            Resource { device, pid: pid_of(id.file), number: id.handle, detail }
+            (device, id.file, id.handle, ListedId { port, space: id.space, state, qpn: id.terms.ours.qpn, addresses })
         };
         placed.map(resource).collect()
     }

@@ -33,6 +33,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 pub use command::*;
+pub use listing::ListedId;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
 pub use exchange::Message;
 pub use host::{Host, IwarpEnd};

@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use super::Emulator;
-use crate::resources::Resources;
+use crate::resources::{Detail, Resource, Resources};
 use crate::topology::NodeId;
 
 /// How stale the counters can be for a program that reads sysfs past the library, as those in Go do.
@@ -43,7 +43,10 @@ impl Emulator {
 
     pub(super) fn resources(&self, node: NodeId) -> Resources {
         let (topology, mut objects) = (self.network.topology(), self.objects.resources(node));
-        objects.extend(self.cm.resources(topology, node, |file| self.files.get(file).map_or(0, |file| file.peer.pid)));
+        objects.extend(self.cm.list(topology, node).into_iter().map(|(device, file, number, id)| {
+            let pid = self.files.get(file).map_or(0, |file| file.peer.pid);
+            Resource { device, pid, number, detail: Detail::CmId(id) }
+        }));
         let counters = topology.ports_of(node).map(|(port, _)| (port, self.network.hw_counters(port))).collect();
         Resources { objects, counters }
     }

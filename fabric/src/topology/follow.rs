@@ -90,9 +90,14 @@ impl Port {
         };
         let mut written = 0;
         for netdev in old {
+            let before = written;
             for gid in beyond(netdev, new) {
                 let is_gone = |entry: &mut GidEntry| (entry.gid, entry.vlan) == (gid, netdev.vlan);
                 written += self.gids.iter_mut().filter_map(|slot| slot.take_if(is_gone)).count();
+            }
+            // Linux announces the loss of a whole interface's GIDs once.
+            if new.iter().all(|other| (other.vlan, other.mac) != (netdev.vlan, netdev.mac)) {
+                written = written.min(before + 1);
             }
         }
         for netdev in new {

@@ -66,11 +66,9 @@ pub fn sections(text: &str) -> Vec<Section> {
                 None => &mut section.attributes,
                 Some(number) => section.ports.entry(number).or_default(),
             };
-            let is_unlabelled = label.is_empty();
-            let value = attributes.entry(label).or_default();
-            if value.is_empty() || is_unlabelled {
-                value.extend(words);
-            }
+            // A label that comes again may be the prefix of every line, and so stand before a flag.
+            let is_taken = attributes.get(&label).is_some_and(|value| !value.is_empty());
+            attributes.entry(if is_taken { String::new() } else { label }).or_default().extend(words);
         }
     }
     sections

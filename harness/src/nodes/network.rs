@@ -3,6 +3,8 @@
 //! A node's kernel asks the keeper for a neighbour before it asks on the wire. So a node that nothing has run on is
 //! plugged in when it is first addressed, and all entries are permanent: learned ones of all namespaces share one table
 //! of 1024, which 32 nodes would fill.
+//!
+//! On a kernel without `8021q`, a VLAN's netdev is a veth too, on a bridge of that VLAN's own.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -10,7 +12,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use fabric::control::Doorbell;
-use fabric::topology::{Netdev, NodeId, PortId, Topology, undo};
+use fabric::topology::{Netdev, NodeId, PortId, Topology, VlanId, undo};
 use nix::net::if_::if_nameindex;
 use nix::sched::CloneFlags;
 
@@ -26,8 +28,9 @@ struct Stack {
     namespace: File,
     routing: Routing,
     watch: Watch,
-    /// For each jack: the index of its bridge's port, and its netdevs as the kernel last showed them.
-    bridge_ports: Vec<u32>,
+    /// The index of each veth's bridge port, by its own.
+    bridge_ports: HashMap<u32, u32>,
+    /// Each jack's netdevs as the kernel last showed them.
     seen: Vec<Vec<Netdev>>,
 }
 
@@ -35,23 +38,26 @@ struct Stack {
 pub(super) struct Network {
     jacks: Vec<Vec<Jack>>,
     first_router: NodeId,
-    switch: Routing,
-    bridges: HashMap<Option<String>, u32>,
-    last_index: u32,
+    switch: Switch,
     stacks: BTreeMap<NodeId, Stack>,
+}
+
+struct Switch {
+    routing: Routing,
+    bridges: HashMap<(Option<String>, Option<VlanId>), u32>,
+    last_index: u32,
 }
 
 impl Network {
     /// Makes this thread's network namespace the switch.
     pub fn new(topology: &Topology) -> Result<Self> {
         tune(&[("ipv6/conf/default/disable_ipv6", "1")]);
+        let routing = Routing::open().trying_to("configure a network")?;
         Ok(Self {
             jacks: wiring::jacks(topology),
             first_router: NodeId(topology.nodes.len()),
-            switch: Routing::open().trying_to("configure a network")?,
-            bridges: HashMap::new(),
             // Clear of every node's indexes: the kernel is slow to notice the carrier of a veth whose ends have one index.
-            last_index: 100_000,
+            switch: Switch { routing, bridges: HashMap::new(), last_index: 100_000 },
             stacks: BTreeMap::new(),
         })
     }
@@ -68,9 +74,9 @@ impl Network {
         }
         let is_router = id >= self.first_router;
         let mut stack = inside_new(CloneFlags::CLONE_NEWNET, || new_stack(is_router))?;
-        for place in 0..self.jacks[id.0].len() {
-            let purpose = format!("make the netdev {}", self.jacks[id.0][place].netdevs[0].name);
-            stack.bridge_ports.push(self.connect(&stack, id, place).trying_to(purpose)?);
+        for jack in &self.jacks[id.0] {
+            let purpose = format!("make the netdev {}", jack.netdevs[0].name);
+            self.switch.follow(&mut stack, jack, &[]).trying_to(purpose)?;
         }
         stack.seen = stack.look(&self.jacks[id.0]).trying_to("list a node's netdevs")?;
         self.stacks.insert(id, stack);
@@ -84,7 +90,7 @@ impl Network {
         };
         self.jacks[node.0][place].has_carrier = up;
         let Some(stack) = self.stacks.get(&node) else { return Ok(()) };
-        let powered = self.power(stack, &self.jacks[node.0][place], stack.bridge_ports[place]);
+        let powered = self.switch.power(stack, &self.jacks[node.0][place]);
         powered.trying_to(format_args!("change the carrier of {netdev}"))
     }
 
@@ -94,7 +100,7 @@ impl Network {
         let Some(place) = jacks.iter().position(|jack| jack.port == Some(port)) else { return Ok(()) };
         let before = std::mem::replace(&mut jacks[place].netdevs, netdevs);
         let Some(stack) = self.stacks.get_mut(&port.device.node) else { return Ok(()) };
-        let followed = stack.routing.follow(&before, &jacks[place].netdevs);
+        let followed = self.switch.follow(stack, &jacks[place], &before);
         stack.seen[place] = stack.look(jacks).trying_to("list a node's netdevs")?.swap_remove(place);
         followed.trying_to(format_args!("change the netdev {}", before[0].name))
     }
@@ -142,23 +148,33 @@ impl Network {
             found.map(|(_, netdev)| (NodeId(owner), netdev.mac))
         })
     }
+}
 
-    /// Returns the index of the bridge's port.
-    fn connect(&mut self, stack: &Stack, node: NodeId, place: usize) -> nix::Result<u32> {
-        self.last_index += 2;
-        let (new_bridge, port, jack) = (self.last_index - 1, self.last_index, &self.jacks[node.0][place]);
-        if !self.bridges.contains_key(&jack.network) {
-            self.switch.add_bridge(new_bridge)?;
+impl Switch {
+    /// Turns a stack's netdevs from `before`, which is empty for a new jack, into the jack's.
+    fn follow(&mut self, stack: &mut Stack, jack: &Jack, before: &[Netdev]) -> nix::Result<()> {
+        let Stack { namespace, routing, bridge_ports, .. } = stack;
+        let mut connect = |netdev: &Netdev| {
+            self.last_index += 2;
+            let (new_bridge, port, link) = (self.last_index - 1, self.last_index, (jack.network.clone(), netdev.vlan));
+            if !self.bridges.contains_key(&link) {
+                self.routing.add_bridge(new_bridge)?;
+            }
+            bridge_ports.insert(netdev.ifindex, port);
+            self.routing.add_cable(port, *self.bridges.entry(link).or_insert(new_bridge), netdev, namespace)
+        };
+        if before.is_empty() {
+            connect(&jack.netdevs[0])?;
         }
-        let bridge = *self.bridges.entry(jack.network.clone()).or_insert(new_bridge);
-        self.switch.add_cable(port, bridge, &jack.netdevs[0], &stack.namespace)?;
-        stack.routing.follow(&[], &jack.netdevs)?;
-        self.power(stack, jack, port).map(|()| port)
+        routing.follow(before, &jack.netdevs, connect)?;
+        self.power(stack, jack)
     }
 
-    fn power(&self, stack: &Stack, jack: &Jack, port: u32) -> nix::Result<()> {
-        self.switch.set_up(port, jack.has_carrier)?;
-        self.switch.settle(port)?;
+    fn power(&self, stack: &Stack, jack: &Jack) -> nix::Result<()> {
+        for port in jack.netdevs.iter().filter_map(|netdev| stack.bridge_ports.get(&netdev.ifindex)) {
+            self.routing.set_up(*port, jack.has_carrier)?;
+            self.routing.settle(*port)?;
+        }
         jack.netdevs.iter().try_for_each(|netdev| stack.routing.settle(netdev.ifindex))
     }
 }
@@ -169,8 +185,11 @@ impl Stack {
         let all = self.routing.interfaces()?;
         let of_jack = |jack: &Jack| {
             let index = jack.netdevs[0].ifindex;
-            let own = all.iter().filter(|it| it.netdev.ifindex == index);
-            own.chain(all.iter().filter(|it| it.parent == Some(index))).map(|it| it.netdev.clone()).collect()
+            let veths = jack.netdevs.iter().filter(|it| self.bridge_ports.contains_key(&it.ifindex)).map_while(|veth| {
+                let found = all.iter().find(|it| it.netdev.ifindex == veth.ifindex);
+                (found.is_some() || veth.vlan.is_some()).then(|| found.map(|it| Netdev { vlan: veth.vlan, ..it.netdev.clone() }))
+            });
+            veths.flatten().chain(all.iter().filter(|it| it.parent == Some(index)).map(|it| it.netdev.clone())).collect()
         };
         Ok(jacks.iter().map(of_jack).collect())
     }
@@ -212,7 +231,7 @@ fn new_stack(is_router: bool) -> Result<Stack> {
     let routing = Routing::open().trying_to("configure a node's network")?;
     routing.set_up(LOOPBACK_INDEX, true).trying_to("bring a node's loopback up")?;
     let watch = Watch::open().trying_to("listen to a node's network")?;
-    Ok(Stack { namespace: own("net")?, routing, watch, bridge_ports: Vec::new(), seen: Vec::new() })
+    Ok(Stack { namespace: own("net")?, routing, watch, bridge_ports: HashMap::new(), seen: Vec::new() })
 }
 
 /// Sets network sysctls of this thread's namespace. Containers make them read-only, and the fabric works without.

@@ -4,8 +4,8 @@
 //! directory can then be passed through but not listed, and the socket's usual name leads through a closed one.
 
 use std::fmt::Write;
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Read};
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
@@ -22,7 +22,7 @@ pub(super) fn issue(directory: &Path) -> io::Result<()> {
         return Ok(());
     }
     let (mut random, mut pass) = ([0; 16], String::new());
-    File::open("/dev/urandom")?.read_exact(&mut random)?;
+    getrandom::fill(&mut random).map_err(io::Error::other)?;
     random.iter().for_each(|byte| _ = write!(pass, "{byte:02x}"));
 
     DirBuilder::new().mode(0o700).create(&closed)?;

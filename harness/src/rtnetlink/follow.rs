@@ -7,21 +7,26 @@ use super::Routing;
 
 impl Routing {
     /// Turns `before` into `after`. Each has the port's own netdev first, which exists; an empty `before` means that it
-    /// is new.
-    pub fn follow(&self, before: &[Netdev], after: &[Netdev]) -> nix::Result<()> {
+    /// is new. `stand_in` makes the netdev of a VLAN where the kernel has no `8021q`.
+    pub fn follow(&self, before: &[Netdev], after: &[Netdev], mut stand_in: impl FnMut(&Netdev) -> nix::Result<()>) -> nix::Result<()> {
         let mut gone = before.iter().filter(|old| after.iter().all(|new| new.vlan != old.vlan));
         gone.try_for_each(|old| self.remove_link(old.ifindex))?;
         for new in after {
             match before.iter().find(|old| old.vlan == new.vlan) {
                 Some(old) => self.change(old, new)?,
-                None => self.introduce(&after[0], new)?,
+                None => {
+                    match new.vlan.map_or(Ok(()), |id| self.add_vlan(after[0].ifindex, id, new)) {
+                        Err(Errno::EOPNOTSUPP) => stand_in(new)?,
+                        made => made?,
+                    }
+                    self.introduce(&after[0], new)?;
+                }
             }
         }
         Ok(())
     }
 
     fn introduce(&self, parent: &Netdev, new: &Netdev) -> nix::Result<()> {
-        new.vlan.map_or(Ok(()), |id| self.add_vlan(parent.ifindex, id, new))?;
         // A kernel without IPv6, or an MTU below 1280, leaves the netdev with IPv4 alone.
         let has_ipv6 = self.derive_link_local(new.ifindex, false).is_ok();
         self.query_user_space(new.ifindex, has_ipv6)?;

@@ -72,7 +72,7 @@ fn describe(resource: &Resource) -> (Kind, u8, Record) {
             });
             (QP, port, connected)
         }
-        Detail::CmId { port, space, state, qpn, addresses } => {
+        Detail::CmId(crate::cm::ListedId { port, space, state, qpn, addresses }) => {
             let mut record = record.with_u32(field::PS, space as u16).with(field::STATE, [state]);
             if qpn.0 != 0 {
                 record = record.with_u32(field::LQPN, qpn.0);

@@ -76,7 +76,8 @@ impl Objects {
     ) -> Result<Addressed, VerbError> {
         self.registry.check(id, pd)?;
         require!(self.limits(id).max_ah != 0, EOPNOTSUPP, "the device has no address handles");
-        let av = network.resolve_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
+        // The route's hop limit stays in the kernel: a provider writes the program's own into each datagram.
+        network.resolve_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
         let ah = self.create(id, &[pd.into()], 0)?;
         Ok(Addressed { path: self.context_mut(id).paths.open(ah, av), handle: ah.into() })
     }
