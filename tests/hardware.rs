@@ -40,22 +40,14 @@ fn every_model_with_queue_pairs_carries_data_on_each_of_its_links() {
         let outcome = if link == Link::Iwarp {
             let listening = Listening::Printed("rdma_listen");
             fabric.pair("stdbuf -oL rping -s -d -C 10 -S 4096", listening, "rping -c -a 198.51.100.1 -V -C 10 -S 4096")
+        } else if model == "efa" {
+            fabric.pair("ibv_ud_pingpong -g 0 -c -n 40", PINGPONG, "ibv_ud_pingpong -g 0 -c -n 40 node1")
         } else {
             let command = format!("ibv_rc_pingpong -c -n 10 {}", if link == Link::Roce { "-g 3" } else { "" });
             fabric.pair(&command, PINGPONG, &format!("{command} node1"))
         };
         outcome.assert_success().assert_bytes_crossed("node2", "node1", 10 * 4096);
     }
-}
-
-#[test]
-fn efa_can_be_queried_and_has_no_queue_pairs() {
-    pair_of("model = 'efa'")
-        .script("ibv_devinfo | tr -s '\\t' ' '; fails ibv_ud_pingpong -g 0")
-        .assert_success()
-        .assert_printed("hca_id: efa_0")
-        .assert_printed("link_layer: Unspecified")
-        .assert_printed("Couldn't create QP");
 }
 
 #[test]
@@ -137,4 +129,14 @@ fn sysfs_counters_follow_the_traffic() {
             .pair("ibv_rc_pingpong -s 1024 -n 100", PINGPONG, &client)
             .assert_stdout("0 0 0 0\n25600 100 25600 100\n");
     }
+}
+
+#[test]
+fn ece_is_carried_by_the_models_that_have_it() {
+    let run = |model| {
+        let fabric = pair_of(&format!("model = '{model}'"));
+        fabric.client_with("ece", "cc", &["rig.c", "-libverbs", "-lrdmacm", "-pthread"]).script("ece")
+    };
+    run("connectx-7").assert_success().assert_printed("ok options_reach_the_listener");
+    run("connectx-5").assert_failure().assert_printed("ibv_query_ece(side.qp, &ece) is 95");
 }

@@ -87,7 +87,10 @@ print([(p.name, p.resolve()) for p in pathlib.Path('/sys/class/infiniband').iter
     builder.outside("c++ -std=c++17 -o list list.cpp").assert_success();
     let fabric = || Fabric::new("ib-pair").env("SCRIPT", python).program(&builder.directory().join("list"), "list");
     let output = agreed(fabric, r#"list; /usr/bin/python3 -c "$SCRIPT""#);
-    assert_contains(&output, &["/infiniband/fake0\"1: CA", "['issm0', 'rdma_cm', 'umad0', 'uverbs0'] ['/sys/class/infiniband/fake0']"]);
+    assert_contains(
+        &output,
+        &["/infiniband/fake0\"1: CA", "['issm0', 'rdma_cm', 'umad0', 'uverbs0'] ['/sys/class/infiniband/fake0']"],
+    );
 }
 
 #[test]

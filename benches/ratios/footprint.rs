@@ -31,7 +31,7 @@ fn outside<const N: usize>(fabric: &Fabric, script: &str, names: [&str; N]) -> [
 fn start_up(table: &Table) {
     require("umockdev-run", "umockdev");
     let fabric = Fabric::new("ib-pair");
-    table.compare("`fakeverbs run -- true` / `umockdev-run -- true`", "ms", Target::AtMost(5.0), || {
+    table.compare("`fakeverbs run -- true` / `umockdev-run -- true`", "ms", Target::AtMost(2.0), || {
         let script = "timed ours 10 fakeverbs run -- true; timed theirs 10 umockdev-run -- true";
         outside(&fabric, script, ["ours", "theirs"])
     });

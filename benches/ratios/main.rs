@@ -2,6 +2,7 @@
 //!
 //! `cargo bench [-- WORD...]` runs the measures whose names contain a word, and prints a Markdown table.
 
+mod cliffs;
 mod costs;
 mod footprint;
 mod subnets;
@@ -18,6 +19,7 @@ fn main() {
     let rounds = std::env::var("FAKEVERBS_BENCH_ROUNDS").ok().and_then(|rounds| rounds.parse().ok()).unwrap_or(21);
     let table = Table::start(words, rounds);
     transfers::measure(&table);
+    cliffs::measure(&table);
     footprint::measure(&table);
     costs::measure(&table);
     subnets::measure(&table);

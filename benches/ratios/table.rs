@@ -5,6 +5,8 @@
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
+    /// The figure is only reported.
+    None,
 }
 
 pub struct Table {
@@ -60,6 +62,7 @@ fn row(name: &str, medians: &str, result: f64, unit: &str, target: Target) {
     let (sign, bound, met) = match target {
         Target::AtMost(bound) => ("≤", bound, result <= bound),
         Target::AtLeast(bound) => ("≥", bound, result >= bound),
+        Target::None => return println!("| {name} | {medians} | {}{unit} | | |", rounded(result)),
     };
     println!(
         "| {name} | {medians} | {}{unit} | {sign} {bound}{unit} | {} |",

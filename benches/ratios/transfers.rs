@@ -7,14 +7,17 @@ use crate::table::{Table, Target, number};
 
 const PERFTEST_PORT: u16 = 18515;
 const UCX_PORT: u16 = 13337;
-const MIB: u64 = 1 << 20;
+pub const MIB: u64 = 1 << 20;
+const SMALL_TAG: &str = "tag_lat -s 8";
 
 /// Runs a perftest tool between the nodes, and gives a column of its result.
-fn perftest(fabric: &Fabric, tool: &str, size: u64, iterations: u64, column: usize) -> f64 {
-    let command = format!("{tool} -F -s {size} -n {iterations}");
+pub fn perftest(fabric: &Fabric, tool: &str, size: u64, iterations: u64, column: usize) -> f64 {
+    // An atomic has one size, and perftest refuses to be told it.
+    let length = if tool.contains("ib_atomic") { String::new() } else { format!("-s {size}") };
+    let command = format!("{tool} -F {length} -n {iterations}");
     let (server, client) = (format!("taskset -c 0 {command}"), format!("taskset -c 1 {command} node1"));
     let outcome = fabric.pair(&server, Listening::Tcp(PERFTEST_PORT), &client);
-    let (from, to) = if tool == "ib_read_bw" { ("node1", "node2") } else { ("node2", "node1") };
+    let (from, to) = if tool.contains("ib_read") { ("node1", "node2") } else { ("node2", "node1") };
     outcome.assert_success().assert_bytes_crossed(from, to, size * iterations);
     number(&outcome.stdout, &size.to_string(), column)
 }
@@ -29,21 +32,21 @@ fn bandwidth(fabric: &Fabric, tool: &str) -> f64 {
     perftest(fabric, tool, MIB, 4000, 3)
 }
 
-fn ucx_command(transports: &str, iterations: u64, core: u8) -> String {
-    format!("env UCX_TLS={transports} ucx_perftest -c {core} -t tag_lat -s 8 -n {iterations}")
+fn ucx_command(transports: &str, test: &str, iterations: u64, core: u8) -> String {
+    format!("env UCX_TLS={transports} ucx_perftest -c {core} -t {test} -n {iterations}")
 }
 
 /// UCX's median half round trip over the emulated device, in microseconds.
 fn ucx_on_device(fabric: &Fabric) -> f64 {
-    let [server, client] = [0, 1].map(|core| ucx_command("rc_v", 200_000, core));
+    let [server, client] = [0, 1].map(|core| ucx_command("rc_v", SMALL_TAG, 200_000, core));
     let outcome = fabric.pair(&server, Listening::Tcp(UCX_PORT), &format!("{client} node1"));
     outcome.assert_success().assert_bytes_crossed("node2", "node1", 8 * 200_000);
     number(&outcome.stdout, "Final:", 2)
 }
 
 /// The same with no fakeverbs at all, in a network namespace with only loopback.
-fn ucx_alone(fabric: &Fabric, transports: &str, iterations: u64) -> f64 {
-    let [server, client] = [0, 1].map(|core| ucx_command(transports, iterations, core));
+pub fn ucx_alone(fabric: &Fabric, transports: &str, test: &str, iterations: u64) -> f64 {
+    let [server, client] = [0, 1].map(|core| ucx_command(transports, test, iterations, core));
     let outcome = fabric.outside(&format!(
         "{server} >/dev/null &
         wait_until grep -q ':{UCX_PORT:04X} 0*:0000 0A' /proc/net/tcp
@@ -53,7 +56,7 @@ fn ucx_alone(fabric: &Fabric, transports: &str, iterations: u64) -> f64 {
     number(&outcome.assert_success().stdout, "Final:", 2)
 }
 
-fn bare(fabric: &Fabric, measure: &str) -> f64 {
+pub fn bare(fabric: &Fabric, measure: &str) -> f64 {
     number(&fabric.outside(&format!("bare_copy {measure}")).assert_success().stdout, measure, 1)
 }
 
@@ -82,7 +85,7 @@ pub fn measure(table: &Table) {
     require("ucx_perftest", "ucx-utils");
     let fabric = Fabric::new("ib-pair").client_with("bare_copy", "cc", &["-O2"]);
     table.compare("`ib_send_lat`, 8 B / UCX `tag_lat` over shared memory", "µs", Target::AtMost(1.5), || {
-        [latency(&fabric, "ib_send_lat"), ucx_alone(&fabric, "sm", 500_000)]
+        [latency(&fabric, "ib_send_lat"), ucx_alone(&fabric, "sm", SMALL_TAG, 500_000)]
     });
     table.compare("`ib_write_lat`, 8 B / bare `process_vm_writev`", "µs", Target::AtMost(1.25), || {
         [latency(&fabric, "ib_write_lat"), bare(&fabric, "latency")]
@@ -92,6 +95,10 @@ pub fn measure(table: &Table) {
             [bandwidth(&fabric, tool), bare(&fabric, "bandwidth")]
         });
     }
+    let efa = Fabric::new("efa-pair");
+    table.compare("`ib_send_lat`, 8 B: SRD / RC", "µs", Target::AtMost(1.25), || {
+        [latency(&efa, "ib_send_lat -c SRD -x 0"), latency(&fabric, "ib_send_lat")]
+    });
     packets(table, &fabric);
     table.compare("`ib_send_bw`, start to end: `-q 4096` / `-q 512`", "s", Target::AtMost(10.0), || {
         [4096, 512].map(|qps| {
@@ -101,6 +108,6 @@ pub fn measure(table: &Table) {
         })
     });
     table.compare("UCX `tag_lat`: loopback TCP / the emulated device", "µs", Target::AtLeast(5.0), || {
-        [ucx_alone(&fabric, "tcp", 30_000), ucx_on_device(&fabric)]
+        [ucx_alone(&fabric, "tcp", SMALL_TAG, 30_000), ucx_on_device(&fabric)]
     });
 }

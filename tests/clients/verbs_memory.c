@@ -366,3 +366,27 @@ CASE(a_message_of_megabytes_arrives_whole) {
     ENDS(IBV_WC_SUCCESS, &a, &b, IBV_WR_RDMA_READ, &own, (uintptr_t)there, SIZE, rkey);
     CHECK(is_filled(here, SIZE, 1));
 }
+
+CASE(a_dma_buf_is_reached_at_its_iova_without_being_mapped) {
+    struct side a, b;
+    pair(&a, &b, IBV_QPT_RC);
+    REFUSED(ibv_reg_dmabuf_mr(b.pd, 0, 0, 0, -1, 0), EBADF);
+    int buffer = memfd_create("gpu", 0);
+    OK(ftruncate(buffer, 1 << 20));
+    REFUSED(ibv_reg_dmabuf_mr(b.pd, 1 << 20, 1, 0, buffer, FULL_ACCESS), EINVAL);
+    const uint64_t offset = (1 << 16) + 8, iova = (1ull << 50) + 8;
+    struct ibv_mr *mr = MADE(ibv_reg_dmabuf_mr(b.pd, offset, 5000, iova, buffer, FULL_ACCESS));
+    a.peer.buffer = iova, a.peer.rkey = mr->rkey;
+    fill(a.buffer, 5000, 3);
+    post(&a, IBV_WR_RDMA_WRITE, 0, 5000);
+    COMPLETES(a.send_cq, IBV_WC_SUCCESS);
+    CHECK(pread(buffer, b.buffer, 5000, offset) == 5000 && is_filled(b.buffer, 5000, 3));
+    close(buffer), memset(a.buffer, 0, 5000);
+    post_recv(&a, 0, 5000);
+    struct request r = request(&b, IBV_WR_SEND, 0, 5000);
+    r.sge = (struct ibv_sge){iova, 5000, mr->lkey};
+    OK(submit(&b, &r));
+    COMPLETES(a.recv_cq, IBV_WC_SUCCESS), COMPLETES(b.send_cq, IBV_WC_SUCCESS);
+    CHECK(is_filled(a.buffer, 5000, 3));
+    OK(ibv_dereg_mr(mr));
+}

@@ -244,7 +244,6 @@ CASE(what_is_out_of_scope_is_unadvertised_and_unsupported) {
     REFUSED(ibv_create_qp_ex(a.context, &a.init), EOPNOTSUPP);
     REFUSED(ibv_create_flow(a.qp, &(struct ibv_flow_attr){.port = 1}), EOPNOTSUPP);
     /* NCCL takes any other errno here for support. */
-    REFUSED(ibv_reg_dmabuf_mr(a.pd, 0, 0, 0, -1, 0), EOPNOTSUPP);
     REFUSED(ibv_create_wq(a.context, &(struct ibv_wq_init_attr){.max_wr = 1, .pd = a.pd, .cq = a.recv_cq}), EOPNOTSUPP);
     REFUSED(ibv_create_counters(a.context, &(struct ibv_counters_init_attr){}), EOPNOTSUPP);
     REFUSED(ibv_alloc_null_mr(a.pd), EOPNOTSUPP);
@@ -254,7 +253,6 @@ CASE(what_is_out_of_scope_is_unadvertised_and_unsupported) {
     REFUSED(ibv_create_srq_ex(a.context, &tags), EOPNOTSUPP);
     CHECK_EQ(ibv_modify_cq(a.send_cq, &(struct ibv_modify_cq_attr){.attr_mask = IBV_CQ_ATTR_MODERATE}), EOPNOTSUPP);
     CHECK_EQ(ibv_modify_qp_rate_limit(a.qp, &(struct ibv_qp_rate_limit_attr){}), EOPNOTSUPP);
-    CHECK_EQ(ibv_query_ece(a.qp, &(struct ibv_ece){}), EOPNOTSUPP);
 }
 
 CASE(a_feature_that_the_topology_takes_away_is_unadvertised_and_unsupported) {

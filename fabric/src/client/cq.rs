@@ -154,13 +154,13 @@ impl CompletionQueue {
         }
         idle::reset();
         let is_watched = self.context.announce(Verb::PollCq, self.handle)?;
-        if is_watched || consumer.dice.is_some() {
+        if is_watched || consumer.dice.is_some() || self.context.is_efa() {
             return Ok(self.poll_slowly(&mut consumer, is_watched, limit, each));
         }
         Ok(consumer.take(limit, each, |_| {}))
     }
 
-    #[cold]
+    #[inline(never)]
     fn poll_slowly(
         &self,
         consumer: &mut Consumer,
@@ -171,6 +171,10 @@ impl CompletionQueue {
         let (mut sends, mut dice) = (Vec::new(), consumer.dice.as_mut().map(fastrand::Rng::fork));
         let comes_back_short = dice.as_mut().is_some_and(fastrand::Rng::bool);
         let spoiled = |index, completion: &Completion| {
+            // EFA fills in every field, and libfabric reads them after a failure too.
+            if self.context.is_efa() {
+                return each(index, &self.context.as_efa_reports(completion));
+            }
             let mut completion = *completion;
             dice.iter_mut().for_each(|dice| completion.spoil(dice));
             each(index, &completion);

@@ -1,6 +1,7 @@
 //! A process's side of an open device: it posts and polls by itself, and asks the kernel for the rest.
 
 mod cq;
+mod efa;
 mod idle;
 mod loans;
 mod peers;
@@ -54,6 +55,7 @@ pub struct Context {
     tags: Mutex<Tags>,
     /// The moves of pinned pages that it has announced.
     moves: AtomicU64,
+    handles: efa::Handles,
 }
 
 #[derive(Default)]
@@ -91,6 +93,7 @@ impl Context {
             receivers: Mutex::default(),
             tags: Mutex::default(),
             moves: AtomicU64::new(0),
+            handles: efa::Handles::new(if opened.dialect == Dialect::Efa { opened.board.ports } else { 0 }),
         };
         Ok((Arc::new(context), events))
     }
@@ -109,6 +112,10 @@ impl Context {
     #[inline]
     pub fn is_mlx5(&self) -> bool {
         self.opened.dialect == Dialect::Mlx5
+    }
+
+    pub fn pci_vendor(&self) -> u16 {
+        self.opened.pci_vendor
     }
 
     /// Whether the fabric runs with `--chaos`.

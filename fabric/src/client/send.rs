@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::peers::OpenRoute;
-use super::{Context, idle, loans, lock};
+use super::{Context, efa, idle, loans, lock};
 use crate::address::Qpn;
 use crate::control::{self, Doorbell, QpId, Request, wire};
 use crate::engine::{Engine, Route, Sender};
@@ -60,7 +60,7 @@ impl Poster {
         }
         self.others.extend(self.current.take());
         let route = self.others.remove(&destination).or_else(|| {
-            let datagram = requester.transport == Transport::Ud;
+            let datagram = requester.transport.is_datagram();
             // Multicast is the kernel's, and while it waits for a connection's peer, asking would only add to its work.
             if if datagram { destination.number == Qpn::MULTICAST.0 } else { requester.sender.queue.is_scheduled() } {
                 return None;
@@ -157,6 +157,9 @@ impl Context {
     #[inline(always)]
     pub fn check_opcode(&self, opcode: Opcode, transport: Transport) -> Result<(), VerbError> {
         require!(opcode.works_on(transport), EINVAL, "{transport} has no {opcode}");
+        if transport == Transport::Srd {
+            return self.check_efa_opcode(opcode);
+        }
         require!(!self.opened.iwarp || opcode.works_on_iwarp(), EINVAL, "iWARP has no {opcode}");
         require!(self.opened.atomics || !opcode.is_atomic(), EOPNOTSUPP, "the device has no atomics");
         if opcode == Opcode::AtomicWrite { self.need(Features::ATOMIC_WRITE) } else { Ok(()) }
@@ -264,8 +267,11 @@ impl SendBatch<'_> {
     pub fn push(&mut self, mut work: Work, list: &[Sge]) -> Result<(), VerbError> {
         let queue = &self.requester.sender.queue;
         let SqSpec { max_sge, .. } = queue.spec;
-        require!(list.len() <= max_sge as usize, ENOMEM, "{} gather entries, and the QP takes {max_sge}", list.len());
         work.flags -= SendFlags::INLINE;
+        if self.context.is_efa() {
+            efa::check_request(&work, self.requester.signal_all, list.len(), max_sge)?;
+        }
+        require!(list.len() <= max_sge as usize, ENOMEM, "{} gather entries, and the QP takes {max_sge}", list.len());
         queue.write(self.admit(&mut work)?, &work, list);
         Ok(())
     }
@@ -276,6 +282,9 @@ impl SendBatch<'_> {
         self.check_inline(data.len())?;
         require!(!work.opcode.fetches(), EINVAL, "{} can't be inline", work.opcode);
         work.flags |= SendFlags::INLINE;
+        if self.context.is_efa() {
+            efa::check_request(&work, self.requester.signal_all, 1, 1)?;
+        }
         self.requester.sender.queue.write_inline(self.admit(&mut work)?, &work, data);
         Ok(())
     }
@@ -284,8 +293,11 @@ impl SendBatch<'_> {
     #[inline]
     pub fn check_inline(&self, length: usize) -> Result<(), VerbError> {
         let SqSpec { max_inline, .. } = self.requester.sender.queue.spec;
-        require!(length <= max_inline as usize, ENOMEM, "{length} bytes inline, and the QP takes {max_inline}");
-        Ok(())
+        if length <= max_inline as usize {
+            return Ok(());
+        }
+        let errno = if self.context.is_efa() { libc::EINVAL } else { libc::ENOMEM };
+        Err(VerbError::new(errno, format!("{length} bytes inline, and the QP takes {max_inline}")))
     }
 
     /// Posts the requests.

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::id::{Id, State};
 use super::{ConnectionManager, Endpoint, PortSpace};
 use crate::address::Qpn;
-use super::id::{Id, State};
 use crate::ids::FileId;
 use crate::topology::{NodeId, PortId, Topology};
 

@@ -33,11 +33,11 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 pub use command::*;
-pub use listing::ListedId;
 pub use endpoint::{Endpoint, PortSpace, ServiceId};
 pub use exchange::Message;
 pub use host::{Host, IwarpEnd};
 pub use listen::Listener;
+pub use listing::ListedId;
 pub use timers::SILENCE;
 pub use transmission::Transmission;
 pub use waits::Waiter;

@@ -6,7 +6,7 @@ use super::id::Binding;
 use crate::address::{Gid, Pkey};
 use crate::network::Station;
 use crate::topology::{GidType, Link, Port, Topology};
-use crate::{VerbError, verb_error};
+use crate::{VerbError, require, verb_error};
 
 const DEFAULT_PKEY: Pkey = Pkey(0xffff);
 const FULL_MEMBER: u16 = 0x8000;
@@ -34,6 +34,12 @@ pub fn interface_pkey(port: &Port) -> Pkey {
 /// The identity that a port has for one of its addresses, or for none in particular. RoCE prefers version 2.
 pub fn binding(topology: &Topology, station: Station, address: Option<IpAddr>) -> Result<Binding, VerbError> {
     let Station { port: id, vlan } = station;
+    require!(
+        !topology.device(id.device).is_efa(),
+        ENODEV,
+        "{} is an EFA, which has no rdma_cm",
+        topology.port_name(id)
+    );
     let port = topology.port(id);
     let wanted = address.filter(|_| port.link == Link::Roce).map(Gid::from_ip);
     let entries = port.gids.iter().enumerate().filter_map(|(slot, entry)| Some((slot, (*entry)?)));

@@ -8,7 +8,7 @@ use crate::engine::News;
 use crate::ids::{ContextId, CqId, DmId, Handle, Kind, MrId, PdId, QpId, QueueId, SrqId, TdId, XrcdId};
 use crate::pins::PageNews;
 use crate::shm::{BoardSpec, MemorySpec, RqSpec, SqSpec, Tag};
-use crate::topology::{Dialect, Features, Netdev, PortId};
+use crate::topology::{Dialect, EfaRdma, Features, Netdev, PortId};
 use crate::verbs::{Access, AttrMask, PathId, QpAttrs, QpCaps, Transport, Verb};
 
 /// The number of a device's interrupt vectors.
@@ -72,6 +72,8 @@ pub enum Call {
     OpenDevice(MemorySpec),
     QueryDevice,
     QueryPort(u8),
+    /// EFA: the GID of the port with this number.
+    SourceGid(u16),
     AllocPd,
     AllocTd,
     AllocParentDomain {
@@ -156,7 +158,7 @@ impl Call {
         match *self {
             Self::OpenDevice(_) => (Verb::OpenDevice, None),
             Self::QueryDevice => (Verb::QueryDevice, None),
-            Self::QueryPort(_) => (Verb::QueryPort, None),
+            Self::QueryPort(_) | Self::SourceGid(_) => (Verb::QueryPort, None),
             Self::AllocPd => (Verb::AllocPd, None),
             Self::AllocTd => (Verb::AllocTd, None),
             Self::AllocParentDomain { .. } => (Verb::AllocParentDomain, None),
@@ -229,6 +231,8 @@ pub struct Opened {
     pub reports: bool,
     pub lacks: Features,
     pub dialect: Dialect,
+    pub efa_rdma: EfaRdma,
+    pub pci_vendor: u16,
     /// Under `--chaos`: the seed of the library's own choices.
     pub chaos: Option<u64>,
 }
@@ -245,6 +249,8 @@ pub struct Keyed {
 pub struct Addressed {
     pub handle: Handle,
     pub path: PathId,
+    /// EFA: the number of the port that it leads to.
+    pub number: u16,
 }
 
 /// A queue pair or a shared receive queue.

@@ -86,6 +86,7 @@ pub enum Reply {
     Opened(Opened),
     Device(Box<Device>),
     Handle(Handle),
+    Gid(crate::address::Gid),
     Keyed(Keyed),
     Addressed(Addressed),
     Cq(CqSpec),

@@ -67,6 +67,8 @@ impl Emulator {
             reports: self.journal.explains(),
             lacks: context.limits.lacks,
             dialect: context.limits.dialect,
+            pci_vendor: self.network.topology().device(device).pci.vendor,
+            efa_rdma: context.limits.efa_rdma,
             chaos: self.settings.chaos.then_some(self.settings.seed),
         };
         let shared = descriptors.share(context.side.arena.file()).and_then(|()| descriptors.share(&self.board_file));
@@ -88,6 +90,10 @@ impl Emulator {
             Call::OpenDevice(_) => Err(verb_error!(EINVAL, "the device is open already")),
             Call::QueryDevice => Ok(describe()),
             Call::QueryPort(number) => network.port_of(device, number).map(|_| describe()),
+            Call::SourceGid(number) => {
+                let entry = network.port_at(number.into()).and_then(|port| network.topology().port(port).gid(0));
+                entry.map(|entry| Reply::Gid(entry.gid)).ok_or_else(|| verb_error!(ENOENT, "port {number} has no GID"))
+            }
             Call::AllocPd => objects.create::<PdId>(id, &[], 0).map(handle),
             Call::AllocTd => objects.create::<TdId>(id, &[], 0).map(handle),
             Call::AllocParentDomain { pd, td } => objects.alloc_parent_domain(id, pd, td).map(handle),

@@ -110,9 +110,11 @@ impl Engine {
         hazard: Option<&Hazard>,
     ) -> Result<(), Stall> {
         let (spec, length) = (&route.spec, self.payload.length);
-        if length > spec.max_length.into() {
-            return Err(Stall::TooLong { length, limit: spec.max_length });
+        let limit = if work.opcode.remote_access().is_empty() { spec.max_length } else { spec.max_rdma };
+        if length > limit.into() {
+            return Err(Stall::TooLong { length, limit });
         }
+        spec.check_qkey(work)?;
         match work.opcode {
             Opcode::Send | Opcode::SendWithImm => self.send(sender, route, work, hazard),
             // The kernel has invalidated the key by now.

@@ -26,12 +26,6 @@ impl Engine {
     ) -> Result<(), Stall> {
         let (spec, length) = (&route.spec, self.payload.length);
         let datagram = spec.transport == Transport::Ud;
-        if datagram {
-            let sent = work.qkey(spec.own_qkey);
-            if sent != spec.qkey {
-                return Err(Stall::Qkey { sent, expected: spec.qkey });
-            }
-        }
         let reserved = if datagram { GRH_SIZE } else { 0 };
         let grh = spec.grh.map(|grh| grh.bytes(length));
         let prefix = grh.as_ref().map_or(&[][..], |grh| grh);

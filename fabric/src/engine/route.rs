@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::GrhSpec;
+use super::{GrhSpec, Stall};
 use crate::address::{Lid, Mtu, Qpn};
 use crate::ids::{PdId, QueueId};
 use crate::shm::{
     Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
     RqSpec, SendQueue, Shadows, Tag, Target,
 };
-use crate::verbs::{Access, Opcode, Sge, Transport};
+use crate::verbs::{Access, Opcode, Sge, Transport, Work};
 
 /// One context's queues, keys and memory.
 pub struct Side {
@@ -114,6 +114,8 @@ pub struct RouteSpec {
     pub inbox: InboxSpec,
     /// The longest message that gets through.
     pub max_length: u32,
+    /// The longest read or write, which only on SRD is another.
+    pub max_rdma: u32,
     pub mtu: Mtu,
     pub slid: Lid,
     pub sl: u8,
@@ -126,6 +128,12 @@ pub struct RouteSpec {
 }
 
 impl RouteSpec {
+    #[inline]
+    pub fn check_qkey(&self, work: &Work) -> Result<(), Stall> {
+        let (sent, expected) = (work.qkey(self.own_qkey), self.qkey);
+        if self.transport.is_datagram() && sent != expected { Err(Stall::Qkey { sent, expected }) } else { Ok(()) }
+    }
+
     /// The packets that a message takes.
     #[inline]
     pub fn packets(&self, length: u64) -> u32 {

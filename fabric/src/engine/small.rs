@@ -1,4 +1,4 @@
-//! The short way for the commonest request: a small send on a connection, from one plain buffer into another.
+//! The short way for the commonest request: a small send with no GRH, from one plain buffer into another.
 
 use super::{Engine, Route, Sender, Side};
 use crate::ids::PdId;
@@ -46,6 +46,7 @@ impl Engine {
         if !matches!(work.opcode, Opcode::Send | Opcode::SendWithImm) || route.spec.transport == Transport::Ud {
             return None;
         }
+        route.spec.check_qkey(work).ok()?;
         let mut bytes = [0; SCATTER_MAX];
         let length = load(sender, &mut regions.source, request, &mut bytes)?;
         if length > route.spec.max_length as usize {

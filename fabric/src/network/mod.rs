@@ -141,6 +141,14 @@ impl Network {
         self.indexes[&port.device].1 + u32::from(port.number) - 1
     }
 
+    /// The port with this [`Self::port_index`].
+    pub fn port_at(&self, index: u32) -> Option<PortId> {
+        self.indexes.iter().find_map(|(device, (_, first))| {
+            let number = u8::try_from(index.checked_sub(*first)? + 1).ok()?;
+            self.topology.device(*device).port(number).map(|_| PortId { device: *device, number })
+        })
+    }
+
     pub fn has_crashed(&self, node: NodeId) -> bool {
         self.crashed.contains(&node)
     }
@@ -192,6 +200,7 @@ impl Network {
     pub fn addressee(&self, from: PortId, av: &AddressVector) -> Result<PortId, String> {
         let port = self.topology.port(from);
         let address = match (port.link, av.grh) {
+            (_, Some(grh)) if self.topology.device(from.device).is_efa() => Address::Gid(grh.dgid),
             (Link::Infiniband, _) | (_, None) => Address::Lid(av.dlid),
             (_, Some(grh)) => Address::Gid(grh.dgid),
         };
@@ -269,6 +278,12 @@ impl Network {
     /// after which the route's hop limit replaces the program's.
     pub fn resolve_address(&self, from: PortId, av: &AddressVector) -> Result<AddressVector, VerbError> {
         let (port, number) = (self.topology.port(from), from.number);
+        if self.topology.device(from.device).is_efa() {
+            require!(av.grh.is_some(), EINVAL, "EFA goes by GID, so the address needs a GRH (is_global is 0)");
+            let to = self.addressee(from, av).map_err(|cause| VerbError::new(libc::EINVAL, cause))?;
+            let is_near = self.topology.port(to).network == port.network;
+            require!(is_near, EINVAL, "{} is on another network", self.topology.port_name(to));
+        }
         let Some(grh) = av.grh else {
             require!(
                 port.link == Link::Infiniband,

@@ -310,6 +310,8 @@ impl ReceiveQueue {
             sl,
             dlid_path_bits,
             timestamp: report.timestamp.load(Relaxed),
+            stranger: None,
+            vendor_err: 0,
         };
         Some(Outcome::Completed { completion, offset, length: length.min(SCATTER_MAX as u8) })
     }

@@ -36,4 +36,22 @@ pub enum Dialect {
     #[default]
     Plain,
     Mlx5,
+    /// It has UD and SRD alone.
+    Efa,
+}
+
+/// What an EFA's SRD has beyond sends, which differs between its generations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum EfaRdma {
+    None,
+    Read,
+    #[default]
+    ReadAndWrite,
+}
+
+/// What EFA allows beyond the limits of `ibv_device_attr`.
+pub mod efa {
+    pub const MAX_RECV_WR: u32 = 32768;
+    pub const MAX_RECV_SGE: u32 = 3;
+    pub const MAX_RDMA_SIZE: u32 = 1 << 30;
 }

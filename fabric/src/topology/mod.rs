@@ -12,7 +12,7 @@ mod wiring;
 
 pub use change::{NetdevChange, undo};
 pub use counter::{Counter, Counters};
-pub use features::{Dialect, Features};
+pub use features::{Dialect, EfaRdma, Features, efa};
 pub use follow::{GID_SLOTS, ROCE_HEADERS};
 pub use hw_counters::{HwCounters, Source, Tally};
 pub use model::*;

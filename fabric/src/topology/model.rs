@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dialect, Features, Gateway, HwCounters, Netdev, Rate, VlanId, Wiring};
+use super::{Dialect, EfaRdma, Features, Gateway, HwCounters, Netdev, Rate, VlanId, Wiring};
 use crate::address::{Gid, Guid, Lid, Mtu, Pkey};
 
 /// A whole cluster.
@@ -193,6 +193,7 @@ pub struct Limits {
     pub on_demand_paging: bool,
     pub lacks: Features,
     pub dialect: Dialect,
+    pub efa_rdma: EfaRdma,
 }
 
 /// One port of a device.
@@ -376,6 +377,10 @@ impl Node {
 }
 
 impl Device {
+    pub fn is_efa(&self) -> bool {
+        self.limits.dialect == Dialect::Efa
+    }
+
     /// The port with this number, if there is one.
     pub fn port(&self, number: u8) -> Option<&Port> {
         self.ports.get(usize::from(number).checked_sub(1)?)

@@ -31,7 +31,7 @@ pub const DEFAULT_FIXTURE: &str = "ib-pair";
 
 /// The built-in topologies.
 pub const FIXTURES: &[Builtin] = builtins!("":
-    "ib-pair", "roce-pair", "iwarp-pair", "fat-tree", "back-to-back", "bond", "container-subset", "gid-holes",
+    "ib-pair", "roce-pair", "iwarp-pair", "efa-pair", "fat-tree", "back-to-back", "bond", "container-subset", "gid-holes",
     "gpu-rails", "grh-required", "iwarp-alias", "low-memlock", "missing-provider", "mixed-nic", "netdev-name",
     "ports-not-up", "routed-roce", "soft-roce", "sriov", "vlan", "vpi", "zero-guid"
 );

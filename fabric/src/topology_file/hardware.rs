@@ -6,7 +6,7 @@ use super::catalog::{Builtin, MODELS};
 use super::document::{self, Result, Table, Value};
 use super::{limits, spelling};
 use crate::address::Mtu;
-use crate::topology::{Dialect, Features, GidType, HwCounters, Identity, Limits, Link, NodeType, Pci, Rate};
+use crate::topology::{Dialect, EfaRdma, Features, GidType, HwCounters, Identity, Limits, Link, NodeType, Pci, Rate};
 
 /// The longest GID or pkey table.
 pub const MAX_TABLE_LEN: u16 = 1024;
@@ -27,6 +27,7 @@ pub const CARD_KEYS: &[&str] = &[
     "limits",
     "lacks",
     "dialect",
+    "efa_rdma",
     "hw_counters",
 ];
 
@@ -126,7 +127,10 @@ impl Hardware {
         table.set("hw_counters", &mut identity.hw_counters, |value| value.choice(&HwCounters::NAMES))?;
         table.set("lacks", &mut self.limits.lacks, features)?;
         table.set("dialect", &mut self.limits.dialect, |value| {
-            value.choice(&[("plain", Dialect::Plain), ("mlx5", Dialect::Mlx5)])
+            value.choice(&[("plain", Dialect::Plain), ("mlx5", Dialect::Mlx5), ("efa", Dialect::Efa)])
+        })?;
+        table.set("efa_rdma", &mut self.limits.efa_rdma, |value| {
+            value.choice(&[("none", EfaRdma::None), ("read", EfaRdma::Read), ("read-write", EfaRdma::ReadAndWrite)])
         })?;
         if let Some(Some(max_pkeys)) = table.read("limits", |value| limits::apply(value, &mut self.limits))? {
             self.ports.iter_mut().for_each(|port| port.pkey_table_len = max_pkeys);

@@ -14,6 +14,7 @@ super::coded! {
         Ud = 4 => "UD",
         XrcSend = 9 => "XRC_SEND",
         XrcRecv = 10 => "XRC_RECV",
+        Srd = 255 => "SRD",
     }
 }
 
@@ -21,6 +22,12 @@ impl Transport {
     /// Whether the responder acknowledges, so that the requester learns of failures.
     pub fn is_reliable(self) -> bool {
         !matches!(self, Self::Uc | Self::Ud)
+    }
+
+    /// Whether each request names its own destination.
+    #[inline]
+    pub fn is_datagram(self) -> bool {
+        matches!(self, Self::Ud | Self::Srd)
     }
 
     /// The transport of the queue pairs that this one's requests can reach.

@@ -36,6 +36,9 @@ impl Opcode {
             Transport::Rc | Transport::XrcSend => true,
             Transport::Uc => !self.fetches() && self != Self::AtomicWrite,
             Transport::Ud => matches!(self, Self::Send | Self::SendWithImm),
+            Transport::Srd => {
+                matches!(self, Self::Send | Self::SendWithImm | Self::Write | Self::WriteWithImm | Self::Read)
+            }
             Transport::XrcRecv => false,
         }
     }
@@ -116,6 +119,7 @@ super::coded! {
         RemoteOperation = 11 => "REM_OP_ERR",
         RetryExceeded = 12 => "RETRY_EXC_ERR",
         RnrRetryExceeded = 13 => "RNR_RETRY_EXC_ERR",
+        RemoteInvalidRdRequest = 15 => "REM_INV_RD_REQ_ERR",
         RemoteAbort = 16 => "REM_ABORT_ERR",
         Fatal = 19 => "FATAL_ERR",
         ResponseTimeout = 20 => "RESP_TIMEOUT_ERR",
@@ -216,6 +220,9 @@ pub struct Completion {
     pub dlid_path_bits: u8,
     /// Nanoseconds of `CLOCK_MONOTONIC`, if the completion queue asked for them.
     pub timestamp: u64,
+    pub vendor_err: u8,
+    /// EFA: the number of the sender's port, if the receiver has no address handle for it.
+    pub stranger: Option<u16>,
 }
 
 impl Completion {
@@ -235,6 +242,8 @@ impl Completion {
             sl: 0,
             dlid_path_bits: 0,
             timestamp: 0,
+            vendor_err: 0,
+            stranger: None,
         }
     }
 

@@ -38,7 +38,9 @@ pub fn faults(devices: &[Device], netdevs: &[Netdev], peer: IpAddr) -> Vec<Fault
         let cure = index.map_or(format!("give {} an address that has a RoCE v2 GID", netdev.name), |index| {
             format!("choose GID index {index} (-g {index}, -x {index}, NCCL_IB_GID_INDEX={index})")
         });
-        let (kind, cause) = match (route.via, netdev.vlan) {
+        // A netdev that only stands in for a VLAN has the tag in its name.
+        let tag = netdev.vlan.map(|id| id.0).or_else(|| netdev.name.rsplit_once('.')?.1.parse().ok());
+        let (kind, cause) = match (route.via, tag) {
             _ if index == Some(0) => return None,
             (Some(via), _) => (
                 Kind::UnroutableGid,

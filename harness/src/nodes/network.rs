@@ -127,6 +127,17 @@ impl Network {
 
     fn take_changes(&mut self, node: NodeId) -> Option<Vec<Doorbell>> {
         let (stack, jacks) = (self.stacks.get_mut(&node)?, &mut self.jacks[node.0]);
+        // A veth that stands in for a VLAN goes up and down with the netdev under it.
+        for (then, now) in stack.seen.iter().zip(stack.look(jacks).ok()?) {
+            if let (Some(old), [own, vlans @ ..]) = (then.first(), &now[..])
+                && old.up != own.up
+            {
+                let veths = vlans.iter().filter(|vlan| stack.bridge_ports.contains_key(&vlan.ifindex));
+                veths.for_each(|veth| {
+                    _ = stack.routing.set_up(veth.ifindex, own.up).and_then(|()| stack.routing.settle(veth.ifindex))
+                });
+            }
+        }
         let now = stack.look(jacks).ok()?;
         let then = std::mem::replace(&mut stack.seen, now.clone());
         let changed = jacks.iter_mut().zip(then.into_iter().zip(now)).filter(|(_, (then, now))| then != now);
@@ -185,11 +196,16 @@ impl Stack {
         let all = self.routing.interfaces()?;
         let of_jack = |jack: &Jack| {
             let index = jack.netdevs[0].ifindex;
-            let veths = jack.netdevs.iter().filter(|it| self.bridge_ports.contains_key(&it.ifindex)).map_while(|veth| {
-                let found = all.iter().find(|it| it.netdev.ifindex == veth.ifindex);
-                (found.is_some() || veth.vlan.is_some()).then(|| found.map(|it| Netdev { vlan: veth.vlan, ..it.netdev.clone() }))
-            });
-            veths.flatten().chain(all.iter().filter(|it| it.parent == Some(index)).map(|it| it.netdev.clone())).collect()
+            let veths =
+                jack.netdevs.iter().filter(|it| self.bridge_ports.contains_key(&it.ifindex)).map_while(|veth| {
+                    let found = all.iter().find(|it| it.netdev.ifindex == veth.ifindex);
+                    (found.is_some() || veth.vlan.is_some())
+                        .then(|| found.map(|it| Netdev { vlan: veth.vlan, ..it.netdev.clone() }))
+                });
+            veths
+                .flatten()
+                .chain(all.iter().filter(|it| it.parent == Some(index)).map(|it| it.netdev.clone()))
+                .collect()
         };
         Ok(jacks.iter().map(of_jack).collect())
     }

@@ -8,7 +8,12 @@ use super::Routing;
 impl Routing {
     /// Turns `before` into `after`. Each has the port's own netdev first, which exists; an empty `before` means that it
     /// is new. `stand_in` makes the netdev of a VLAN where the kernel has no `8021q`.
-    pub fn follow(&self, before: &[Netdev], after: &[Netdev], mut stand_in: impl FnMut(&Netdev) -> nix::Result<()>) -> nix::Result<()> {
+    pub fn follow(
+        &self,
+        before: &[Netdev],
+        after: &[Netdev],
+        mut stand_in: impl FnMut(&Netdev) -> nix::Result<()>,
+    ) -> nix::Result<()> {
         let mut gone = before.iter().filter(|old| after.iter().all(|new| new.vlan != old.vlan));
         gone.try_for_each(|old| self.remove_link(old.ifindex))?;
         for new in after {

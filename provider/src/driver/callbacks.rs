@@ -11,7 +11,7 @@ use fabric::{VerbError, expect_reply, verb_error};
 use super::DRIVER_ID;
 use super::layout::{DEVICE_TAIL, Layout, MAX_OPS};
 use crate::sys::{self, ibv_context, ibv_device};
-use crate::verbs::{self, Op};
+use crate::verbs;
 use crate::{edge, membership};
 
 /// `verbs_match_ent`.
@@ -177,26 +177,26 @@ struct MrAttributes {
     comp_mask: u64,
     iova: u64,
     address: *mut c_void,
+    fd: c_int,
+    fd_offset: u64,
 }
 
-/// Serves `ibv_reg_mr_ex` for host memory. dma-buf and DMA handles are unsupported.
+/// Serves `ibv_reg_mr_ex` for host memory and dma-bufs. DMA handles are unsupported.
 unsafe extern "C" fn reg_mr_ex(pd: *mut sys::ibv_pd, attributes: *const MrAttributes) -> *mut sys::ibv_mr {
     const IOVA: u64 = 1 << 0;
     const ADDRESS: u64 = 1 << 1;
-    type RegMr = unsafe extern "C" fn(*mut sys::ibv_pd, *mut c_void, usize, u64, c_int) -> *mut sys::ibv_mr;
-
-    // SAFETY: libibverbs passes whole attributes, and the callback has the signature of `reg_mr`.
-    let (attributes, reg_mr) =
-        unsafe { (&*attributes, std::mem::transmute::<*const c_void, RegMr>(verbs::callback(Op::RegMr))) };
-    let mask = attributes.comp_mask;
-    let checked = edge::guard(|| match mask & !IOVA {
-        ADDRESS => Ok(reg_mr),
-        0 => Err(verb_error!(EINVAL, "the region has no address")),
-        _ => Err(verb_error!(EOPNOTSUPP, "only host memory can be registered (comp_mask is {mask:#x})")),
-    });
-    let iova = if mask & IOVA == 0 { attributes.address as u64 } else { attributes.iova };
-    // SAFETY: the arguments are the caller's, as for `ibv_reg_mr_iova`.
-    checked.map_or(ptr::null_mut(), |reg_mr| unsafe {
-        reg_mr(pd, attributes.address, attributes.length, iova, attributes.access)
-    })
+    const DMABUF: u64 = IOVA | 1 << 2 | 1 << 3;
+    // SAFETY: libibverbs passes whole attributes and a live PD, and the memory is the caller's, as for `ibv_reg_mr`.
+    unsafe {
+        let MrAttributes { length, access, comp_mask: mask, iova, address, fd, fd_offset } = *attributes;
+        let refusal = match mask {
+            ADDRESS => return verbs::reg_mr(pd, address, length, address as u64, access),
+            _ if mask == ADDRESS | IOVA => return verbs::reg_mr(pd, address, length, iova, access),
+            DMABUF => return verbs::reg_dmabuf_mr(pd, fd_offset, length, iova, fd, access),
+            ..16 => libc::EINVAL,
+            _ => libc::EOPNOTSUPP,
+        };
+        nix::errno::Errno::set_raw(refusal);
+        ptr::null_mut()
+    }
 }

@@ -259,20 +259,26 @@ fn operations(library: &Library, scratch: &ScratchContext<'_>) -> Result<Operati
     // Each of these verbs takes an object, then zeros, a port number or zeroed attributes.
     let index_behind = |verb: &str, object: *mut c_void, attributes_at: Option<usize>| {
         // SAFETY: integer and pointer arguments travel in registers, where unused ones do no harm.
-        let verb = unsafe { library.function::<unsafe extern "C" fn(*mut c_void, usize, usize)>(verb) }?;
+        let function = unsafe { library.function::<unsafe extern "C" fn(*mut c_void, usize, usize)>(verb) }?;
         scratch.index_called_by(|| {
             let (mut attributes, mut arguments) = ([0_u64; 64], [0; 2]);
+            // That verb refuses a vendor of 0 by itself.
+            attributes[0] = (verb == "ibv_set_ece").into();
             if let Some(position) = attributes_at {
                 arguments[position] = attributes.as_mut_ptr() as usize;
             }
             // SAFETY: the object belongs to the scratch context, all of whose operations do nothing.
-            unsafe { verb(object, arguments[0], arguments[1]) }
+            unsafe { function(object, arguments[0], arguments[1]) }
         })
     };
     let query_port = index_behind("ibv_query_port", context.cast(), Some(1));
     ops.push((Op::QueryPort, query_port.ok_or_else(|| missing(Op::QueryPort))?));
     let in_order = index_behind("ibv_query_qp_data_in_order", (&raw mut qp).cast(), None);
     ops.extend(in_order.map(|index| (Op::QueryQpDataInOrder, index)));
+    ops.extend(index_behind("ibv_reg_dmabuf_mr", (&raw mut pd).cast(), None).map(|index| (Op::RegDmabufMr, index)));
+    for (op, verb) in [(Op::QueryEce, "ibv_query_ece"), (Op::SetEce, "ibv_set_ece")] {
+        ops.extend(index_behind(verb, (&raw mut qp).cast(), Some(0)).map(|index| (op, index)));
+    }
     let reg_mr_ex = index_behind("ibv_reg_mr_ex", (&raw mut pd).cast(), Some(0));
     let free_context =
         index_behind("ibv_close_device", context.cast(), None).ok_or("its verbs_context_ops has no free_context")?;

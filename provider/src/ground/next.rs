@@ -169,3 +169,26 @@ impl Object {
         }
     }
 }
+
+/// A function of the loaded library whose file's name starts with `stem`, even if that was loaded with `RTLD_LOCAL`.
+pub fn in_library(stem: &[u8], function: &std::ffi::CStr) -> Option<usize> {
+    type Search<'a> = (&'a [u8], Option<std::ffi::CString>);
+    unsafe extern "C" fn look(info: *mut libc::dl_phdr_info, _: usize, search: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: the loader describes a live object, and passes on the pointer that it was given.
+        let (path, (stem, found)) =
+            unsafe { (std::ffi::CStr::from_ptr((*info).dlpi_name), &mut *search.cast::<Search<'_>>()) };
+        let name = path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        *found = name.starts_with(stem).then(|| path.into());
+        found.is_some().into()
+    }
+    let mut search: Search<'_> = (stem, None);
+    // SAFETY: the callback gets what it expects, and the library stays loaded while its caller has one of its objects.
+    super::keeping_errno(|| unsafe {
+        libc::dl_iterate_phdr(Some(look), (&raw mut search).cast());
+        let library =
+            std::ptr::NonNull::new(libc::dlopen(search.1.take()?.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
+        let address = libc::dlsym(library.as_ptr(), function.as_ptr()) as usize;
+        libc::dlclose(library.as_ptr());
+        (address != 0).then_some(address)
+    })
+}

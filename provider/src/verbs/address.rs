@@ -8,10 +8,16 @@ use fabric::expect_reply;
 use fabric::verbs::{PathId, Verb};
 
 use super::call;
-use super::object::public;
+use super::object::{self, public};
 use crate::sys::{self, ibv_ah, ibv_ah_attr, ibv_gid, ibv_pd, ibv_qp};
 
-public!(ibv_ah, "address handle", ibv_ah, PathId);
+public!(ibv_ah, "address handle", ibv_ah, Address);
+
+pub struct Address {
+    pub path: PathId,
+    /// On EFA.
+    pub number: u16,
+}
 
 fn gid_from(gid: &ibv_gid) -> Gid {
     // SAFETY: any bytes are a valid array.
@@ -56,18 +62,24 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
             let reply = client.call(Call::CreateAh { pd: PdId((*pd).handle), av: vector_from(&*attr) })?;
             let made = expect_reply!(reply, Reply::Addressed)?;
             *ah = ibv_ah { context: (*pd).context, pd, handle: made.handle.0 };
-            Ok(made.path)
+            client.count_handle(made.number, true);
+            Ok(Address { path: made.path, number: made.number })
         })
     }
 }
 
 pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: `ah` is a live object of this driver.
-    unsafe { call::destroy((*ah).context, ah, Kind::Ah, (*ah).handle) }
+    unsafe {
+        let number = object::state(ah).number;
+        call::destroy_by((*ah).context, ah, Kind::Ah, (*ah).handle, |client, handle| {
+            client.destroy(Kind::Ah, handle).map(|_| client.count_handle(number, false))
+        })
+    }
 }
 
 /// # Safety
-/// See the module.
+/// `qp` is a live object of this driver, and `gid` can be read.
 unsafe fn change_membership(qp: *mut ibv_qp, gid: *const ibv_gid, request: impl FnOnce(QpId, Gid) -> Call) -> c_int {
     // SAFETY: the caller's promise; programs pass GIDs from packed buffers.
     unsafe {

@@ -19,6 +19,7 @@ use crate::sys::{self, ibv_context, ibv_cq};
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
     pub cursor: Cursor,
+    pub efa: super::efadv::CqCallbacks,
     resizing: Mutex<()>,
 }
 
@@ -40,7 +41,7 @@ pub unsafe fn make(
     let new = NewCq { channel: status.map(|status| status.st_ino), cookie: object::cookie(cq), ..new };
     let queue = CompletionQueue::create(client, new)?;
     (cq.handle, cq.cqe) = (queue.handle.0, queue.entries() as c_int);
-    Ok(Cq { queue, cursor: Cursor::default(), resizing: Mutex::new(()) })
+    Ok(Cq { queue, cursor: Cursor::default(), efa: super::efadv::CqCallbacks::of(cq), resizing: Mutex::new(()) })
 }
 
 pub unsafe extern "C" fn create_cq(
@@ -101,8 +102,12 @@ fn work_completion(completion: &Completion) -> sys::ibv_wc {
     sys::ibv_wc {
         wr_id: completion.wr_id,
         status: completion.status as _,
-        opcode: if completion.status == WcStatus::Success { completion.opcode as _ } else { 0 },
-        vendor_err: 0,
+        opcode: if completion.status == WcStatus::Success || completion.vendor_err != 0 {
+            completion.opcode as _
+        } else {
+            0
+        },
+        vendor_err: completion.vendor_err.into(),
         byte_len: completion.byte_len,
         __bindgen_anon_1: sys::ibv_wc__bindgen_ty_1 { imm_data: completion.immediate },
         qp_num: completion.qpn.0,

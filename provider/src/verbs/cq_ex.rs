@@ -76,7 +76,7 @@ fn install(cq: &mut ibv_cq_ex) {
     }
     readers! {
         read_opcode -> sys::ibv_wc_opcode = |current| current.opcode as _;
-        read_vendor_err -> u32 = |_current| 0;
+        read_vendor_err -> u32 = |current| current.vendor_err.into();
         read_byte_len -> u32 = |current| current.byte_len;
         read_imm_data -> u32 = |current| current.immediate;
         read_qp_num -> u32 = |current| current.qpn.0;

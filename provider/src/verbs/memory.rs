@@ -12,6 +12,7 @@ use fabric::topology::Features;
 use fabric::verbs::{Access, Verb};
 use fabric::{VerbError, expect_reply, require};
 
+use super::dmabuf::Mapped;
 use super::object::{self, public};
 use super::{call, domain, pinning, post, private};
 use crate::edge;
@@ -20,8 +21,16 @@ use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
 
 pub struct Region {
     access: Access,
-    /// `None` for device memory, and for pages on demand.
+    /// Only the program's own pages are pinned, and not those on demand.
     pin: Option<Pin>,
+    dmabuf: Option<Mapped>,
+}
+
+/// What a new region is of.
+enum Backing {
+    Host,
+    Device(DmId),
+    Dmabuf(Mapped),
 }
 
 public!(ibv_mr, "MR", ibv_mr, Mutex<Region>);
@@ -46,19 +55,20 @@ fn pin(client: &Arc<Context>, key: Key, range: Range, access: Access) -> Option<
 }
 
 /// # Safety
-/// See the module.
+/// `pd` is a live object of this driver, and `place` gives memory that the device may use from now on.
 unsafe fn register(
     pd: *mut ibv_pd,
     flags: c_uint,
-    place: impl FnOnce(&Context, Access) -> Result<(Range, Option<DmId>), VerbError>,
+    place: impl FnOnce(&Context, Access) -> Result<(Range, Backing), VerbError>,
 ) -> *mut ibv_mr {
     let access = Access::from_caller(flags);
     let mut on_device = false;
-    // SAFETY: the caller's promise. Registering is the program's leave for the device to use the range.
+    // SAFETY: the caller's promise.
     unsafe {
         let mr = call::create((*pd).context, Verb::RegMr, |client, mr: &mut ibv_mr| {
-            let (range, dm) = place(client, access)?;
-            on_device = dm.is_some();
+            let (range, backing) = place(client, access)?;
+            on_device = !matches!(backing, Backing::Host);
+            let dm = if let Backing::Device(dm) = backing { Some(dm) } else { None };
             let made = client.register(PdId((*pd).handle), range, access, dm)?;
             let (addr, length) = (if on_device { 0 } else { range.address } as *mut c_void, range.length as usize);
             *mr = ibv_mr {
@@ -70,7 +80,9 @@ unsafe fn register(
                 lkey: made.key.0,
                 rkey: made.key.0,
             };
-            Ok(Mutex::new(Region { access, pin: if on_device { None } else { pin(client, made.key, range, access) } }))
+            let pin = if on_device { None } else { pin(client, made.key, range, access) };
+            let dmabuf = if let Backing::Dmabuf(mapped) = backing { Some(mapped) } else { None };
+            Ok(Mutex::new(Region { access, pin, dmabuf }))
         });
         if !mr.is_null() {
             private::describe_mr(mr, !on_device, flags as c_int);
@@ -89,8 +101,28 @@ pub unsafe extern "C" fn reg_mr(
     let range = Range { address: address as u64, length: length as u64, iova };
     // SAFETY: `pd` is a live object of this driver; the caller lends `address` for the call.
     unsafe {
-        register(pd, access as c_uint, |client, access| check_pages(client, range, access).map(|()| (range, None)))
+        register(pd, access as c_uint, |client, access| {
+            check_pages(client, range, access).map(|()| (range, Backing::Host))
+        })
     }
+}
+
+pub unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    access: c_int,
+) -> *mut ibv_mr {
+    let place = |client: &Context, access: Access| {
+        client.need(Features::DMABUF)?;
+        let mapped = Mapped::new(fd, offset, length as u64, iova, access.writes())?;
+        require!(!access.contains(Access::ON_DEMAND), EINVAL, "a region of a dma-buf is not paged on demand");
+        Ok((Range { address: mapped.address, length: length as u64, iova }, Backing::Dmabuf(mapped)))
+    };
+    // SAFETY: `pd` is a live object of this driver.
+    unsafe { register(pd, access as c_uint, place) }
 }
 
 pub unsafe extern "C" fn rereg_mr(
@@ -116,6 +148,7 @@ pub unsafe extern "C" fn rereg_mr(
             let new_range = changes(sys::IBV_REREG_MR_CHANGE_TRANSLATION).then(|| range(address, length));
             let new_access = changes(sys::IBV_REREG_MR_CHANGE_ACCESS).then(|| Access::from_caller(access as c_uint));
             let mut region = lock(object::state(mr));
+            require!(region.dmabuf.is_none(), EOPNOTSUPP, "a region of a dma-buf can't be registered anew");
             let (access, range) =
                 (new_access.unwrap_or(region.access), new_range.unwrap_or(range((*mr).addr, (*mr).length)));
             let pins_anew = new_range.is_some() || region.pin.is_none();
@@ -282,7 +315,7 @@ pub unsafe extern "C" fn reg_dm_mr(
     unsafe {
         register(pd, access, |_, _| {
             let address = locate(dm, offset, length, libc::EINVAL)? as u64;
-            Ok((Range { address, length: length as u64, iova: 0 }, Some(DmId(*newer::handle(dm)))))
+            Ok((Range { address, length: length as u64, iova: 0 }, Backing::Device(DmId(*newer::handle(dm)))))
         })
     }
 }

@@ -10,7 +10,10 @@ mod cq;
 mod cq_ex;
 mod cursor;
 mod device;
+mod dmabuf;
 mod domain;
+mod ece;
+mod efadv;
 mod memory;
 mod object;
 mod ops;
@@ -23,5 +26,6 @@ mod work_requests;
 
 pub use context::{CONTEXT_TAIL, close_context, fatal_event_is_due, open_context};
 pub use device::device_cap_flags;
+pub use memory::{reg_dmabuf_mr, reg_mr};
 pub use ops::{Op, callback};
 pub use private::{QP_EXTENDED, QP_SIZE};

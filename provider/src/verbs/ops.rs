@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{address, cq, cq_ex, device, domain, memory, post, qp, srq};
+use super::{address, cq, cq_ex, device, domain, ece, memory, post, qp, srq};
 
 /// A member of libibverbs' private `verbs_context_ops`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,16 +44,19 @@ pub enum Op {
     PostSrqRecv,
     QueryDevice,
     QueryDeviceEx,
+    QueryEce,
     QueryPort,
     QueryQp,
     QueryQpDataInOrder,
     QueryRtValues,
     QuerySrq,
     RegDmMr,
+    RegDmabufMr,
     RegMr,
     ReqNotifyCq,
     ReregMr,
     ResizeCq,
+    SetEce,
 }
 
 /// The C function for an operation, with the signature that rdma-core 44's `verbs_context_ops` gives it.
@@ -96,15 +99,18 @@ pub fn callback(op: Op) -> *const c_void {
         Op::PostSrqRecv => post::post_srq_recv as _,
         Op::QueryDevice => device::query_device as _,
         Op::QueryDeviceEx => device::query_device_ex as _,
+        Op::QueryEce => ece::query_ece as _,
         Op::QueryPort => device::query_port as _,
         Op::QueryQp => qp::query_qp as _,
         Op::QueryQpDataInOrder => qp::query_qp_data_in_order as _,
         Op::QueryRtValues => device::query_rt_values as _,
         Op::QuerySrq => srq::query_srq as _,
         Op::RegDmMr => memory::reg_dm_mr as _,
+        Op::RegDmabufMr => memory::reg_dmabuf_mr as _,
         Op::RegMr => memory::reg_mr as _,
         Op::ReqNotifyCq => cq::req_notify_cq as _,
         Op::ReregMr => memory::rereg_mr as _,
         Op::ResizeCq => cq::resize_cq as _,
+        Op::SetEce => ece::set_ece as _,
     }
 }

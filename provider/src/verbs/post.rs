@@ -104,9 +104,9 @@ pub unsafe fn address_datagram(
     qkey: u32,
 ) -> Result<(), VerbError> {
     // SAFETY: the caller's promise.
-    let (ah, path) = unsafe { object::required(ah) }?;
+    let (ah, address) = unsafe { object::required(ah) }?;
     require!(ah.context == qp.context, EINVAL, "the address handle belongs to another context");
-    (work.destination, work.operands[0]) = (Destination { path: *path, number: qpn & 0xff_ffff }, qkey.into());
+    (work.destination, work.operands[0]) = (Destination { path: address.path, number: qpn & 0xff_ffff }, qkey.into());
     Ok(())
 }
 
@@ -140,9 +140,10 @@ unsafe fn push(batch: &mut SendBatch<'_>, qp: &ibv_qp, wr: *const ibv_send_wr) -
         }
         match qp.qp_type {
             _ if opcode.is_local() => return batch.push(work, &[]),
-            sys::IBV_QPT_UD if matches!(opcode, Opcode::Send | Opcode::SendWithImm) => {
+            sys::IBV_QPT_UD | sys::IBV_QPT_DRIVER if matches!(opcode, Opcode::Send | Opcode::SendWithImm) => {
                 address_datagram(&mut work, qp, (*wr).wr.ud.ah, (*wr).wr.ud.remote_qpn, (*wr).wr.ud.remote_qkey)?;
             }
+            sys::IBV_QPT_DRIVER => return Err(verb_error!(EINVAL, "on SRD an {opcode} is posted by ibv_wr_*")),
             sys::IBV_QPT_XRC_SEND => work.destination.number = (*wr).qp_type.xrc.remote_srqn,
             _ => {}
         }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use fabric::address::{Psn, Qpn};
 use fabric::client::{Attachments, Context, QueuePair};
@@ -21,6 +22,8 @@ pub struct Qp {
     pub builder: Builder,
     pub pair: QueuePair,
     signal_all: bool,
+    /// The options of enhanced connection establishment.
+    pub ece: AtomicU32,
 }
 
 public!(ibv_qp, "QP", [u64; QP_SIZE / 8], Qp);
@@ -32,6 +35,20 @@ fn caps_to(caps: QpCaps) -> ibv_qp_cap {
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: `pd` is a live object of this driver; the caller lends `attr` for the call.
+    unsafe { create_in(pd, attr, Door::Verbs) }
+}
+
+/// Which function a program has called. SRD is made only by EFA's own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Door {
+    Verbs,
+    Efadv,
+}
+
+/// # Safety
+/// As for `ibv_create_qp`, with a PD of this driver.
+pub unsafe fn create_in(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr, door: Door) -> *mut ibv_qp {
+    // SAFETY: the caller's promise.
     unsafe {
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
         let comp_mask = sys::IBV_QP_INIT_ATTR_PD;
@@ -47,7 +64,7 @@ pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr)
             pd,
             ..Default::default()
         };
-        let qp = create_qp_ex((*pd).context, &mut extended);
+        let qp = create_extended((*pd).context, &mut extended, door);
         (*attr).cap = extended.cap;
         qp
     }
@@ -129,16 +146,25 @@ unsafe fn make(client: &Arc<Context>, qp: &mut ibv_qp, attr: *mut ibv_qp_init_at
         let pair = QueuePair::create(client, new, attachments)?;
         (*attr).cap = caps_to(pair.caps);
         (qp.qp_context, qp.qp_type, qp.handle, qp.qp_num) = ((*attr).qp_context, qp_type, pair.handle.0, pair.qpn.0);
-        Ok(Qp { builder, pair, signal_all: new.signal_all })
+        Ok(Qp { builder, pair, signal_all: new.signal_all, ece: AtomicU32::new(0) })
     }
 }
 
 pub unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
     // SAFETY: `context` is a live object of this driver; the caller lends `attr` for the call.
-    // The object has room for an `ibv_qp_ex`.
+    unsafe { create_extended(context, attr, Door::Verbs) }
+}
+
+/// # Safety
+/// As for `ibv_create_qp_ex`, with a context of this driver.
+pub unsafe fn create_extended(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex, door: Door) -> *mut ibv_qp {
+    // SAFETY: the caller's promise, and the object has room for an `ibv_qp_ex`.
     unsafe {
         let qp = call::create(context, Verb::CreateQp, |client, qp: &mut ibv_qp| {
             qp.context = context;
+            let is_driver_type = (*attr).qp_type == sys::IBV_QPT_DRIVER;
+            require!(is_driver_type || door == Door::Verbs, EINVAL, "efadv makes only QPs of type IBV_QPT_DRIVER");
+            require!(!is_driver_type || door == Door::Efadv, EOPNOTSUPP, "only efadv makes QPs of type IBV_QPT_DRIVER");
             make(client, qp, attr)
         });
         if !qp.is_null() && (*attr).comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
@@ -165,7 +191,12 @@ pub unsafe extern "C" fn open_qp(context: *mut ibv_context, attr: *mut sys::ibv_
             let pair = QueuePair::open(client, *object::required(xrcd)?.1, Qpn(qp_num), object::cookie(qp))?;
             (qp.context, qp.qp_context, qp.qp_type, qp.handle, qp.qp_num) =
                 (context, qp_context, qp_type, pair.handle.0, qp_num);
-            Ok(Qp { builder: Builder::new(client, Transport::XrcRecv, 0)?, pair, signal_all: false })
+            Ok(Qp {
+                builder: Builder::new(client, Transport::XrcRecv, 0)?,
+                pair,
+                signal_all: false,
+                ece: AtomicU32::new(0),
+            })
         })
     }
 }

@@ -48,6 +48,8 @@ pub struct Context {
     pub(super) regions: usize,
     pub(super) keys: KeyPool,
     pub(super) paths: Paths,
+    /// Some may have been destroyed.
+    pub(super) srd_qps: Vec<crate::ids::QpId>,
     pub(super) events: EventFile,
     /// Completion channels, by inode.
     pub(super) channels: FxHashMap<u64, EventFile>,
@@ -154,6 +156,7 @@ impl Objects {
             regions: 0,
             keys: KeyPool::default(),
             paths: Paths::default(),
+            srd_qps: Vec::new(),
             events: EventFile::new(events, AsyncEvent::CqErr.record(0).len()),
             channels: FxHashMap::default(),
             visitors: FxHashSet::default(),

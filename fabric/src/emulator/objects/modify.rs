@@ -96,6 +96,10 @@ impl Objects {
         );
 
         let qp = self.qp_mut(qp_id);
+        if (qp.transport, qp.state) == (Transport::Srd, QpState::Reset) {
+            // For ever, unless the program says otherwise.
+            qp.attrs.rnr_retry = 7;
+        }
         merge(&mut qp.attrs, attrs, mask);
         if let Some(queues) = qp.queues.as_ref().filter(|_| mask.contains(M::SQ_PSN)) {
             queues.sender.queue.set_psn(qp.attrs.sq_psn);

@@ -7,6 +7,7 @@ use crate::address::AddressVector;
 use crate::control::Addressed;
 use crate::ids::{AhId, ContextId, PdId, QpId};
 use crate::network::Network;
+use crate::topology::{Dialect, PortId};
 use crate::verbs::PathId;
 use crate::{VerbError, require};
 
@@ -16,6 +17,7 @@ const FEWEST_IDLE: usize = 64;
 struct Path {
     av: AddressVector,
     handles: u32,
+    has_answered: bool,
 }
 
 /// A context's distinct address vectors. One outlives its handles while a request names it, as the copy in a ConnectX's
@@ -43,7 +45,7 @@ impl Paths {
             self.last = self.last.wrapping_add(1).max(1);
             PathId(self.last)
         });
-        self.all.entry(path).or_insert(Path { av, handles: 0 }).handles += 1;
+        self.all.entry(path).or_insert(Path { av, handles: 0, has_answered: false }).handles += 1;
         self.idle.remove(&path);
         self.handles.insert(ah, path);
         path
@@ -79,7 +81,31 @@ impl Objects {
         // The route's hop limit stays in the kernel: a provider writes the program's own into each datagram.
         network.resolve_address(network.port_of(self.contexts[&id].device, av.port)?.0, &av)?;
         let ah = self.create(id, &[pd.into()], 0)?;
-        Ok(Addressed { path: self.context_mut(id).paths.open(ah, av), handle: ah.into() })
+        let path = self.context_mut(id).paths.open(ah, av);
+        self.renew_srd_routes(id);
+        let is_efa = self.limits(id).dialect == Dialect::Efa;
+        let far = is_efa.then(|| network.addressee(PortId { device: self.contexts[&id].device, number: av.port }, &av));
+        let number = far.and_then(Result::ok).map_or(0, |port| network.port_index(port) as u16);
+        Ok(Addressed { path, handle: ah.into(), number })
+    }
+
+    /// An EFA serves reads and writes only to those that it has an address handle for, and routes say whether it does.
+    fn renew_srd_routes(&mut self, id: ContextId) {
+        let mut live = std::mem::take(&mut self.context_mut(id).srd_qps);
+        live.retain(|qp_id| self.qps.contains_key(qp_id));
+        self.context_mut(id).srd_qps.clone_from(&live);
+        for qp_id in live {
+            self.restamp_qp(qp_id);
+        }
+    }
+
+    /// Notes if a QP's destination has answered now, and gives whether it ever has.
+    pub fn note_answer(&mut self, qp_id: QpId, path: PathId, has_answered: bool) -> bool {
+        let path = self.context_mut(self.qps[&qp_id].context()).paths.all.get_mut(&path);
+        path.is_some_and(|path| {
+            path.has_answered |= has_answered;
+            path.has_answered
+        })
     }
 
     /// The path of an address handle, if no other handle has it.
@@ -90,6 +116,7 @@ impl Objects {
 
     pub(super) fn destroy_ah(&mut self, id: ContextId, ah: AhId) {
         self.context_mut(id).paths.close(ah);
+        self.renew_srd_routes(id);
         let context = &self.contexts[&id];
         // The search visits every object, so it waits until it has as many paths to free.
         if context.paths.idle.len() < FEWEST_IDLE.max(context.objects.len()) {

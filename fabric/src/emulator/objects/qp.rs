@@ -11,7 +11,7 @@ use crate::control::{CqId, EventCounts, Handle, Id, NewQp, PdId, QpId, QueueId, 
 use crate::emulator::grace::{User, Wait};
 use crate::engine::{InboxSpec, Sender};
 use crate::shm::{Block, ContextId, Gate, ReceiveQueue, Ref, RqSpec, SendQueue, SqSpec, Tag};
-use crate::topology::{DeviceId, Dialect, Features, Limits, PortId};
+use crate::topology::{DeviceId, Dialect, Features, Limits, PortId, efa};
 use crate::verbs::{AsyncEvent, MAX_INLINE, MAX_SGE, Opcode, QpAttrs, QpCaps, QpState, Transport};
 use crate::{VerbError, require, verb_error};
 
@@ -74,7 +74,7 @@ impl Qp {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.transport != Transport::Ud && self.attrs.path_mtu != 0
+        !self.transport.is_datagram() && self.attrs.path_mtu != 0
     }
 
     pub fn path_mtu(&self) -> Mtu {
@@ -82,14 +82,22 @@ impl Qp {
     }
 }
 
+/// The most requests of a receive queue, and the most entries of each.
+fn receive_limits(limits: &Limits) -> (u32, u32) {
+    match limits.dialect {
+        Dialect::Efa => (efa::MAX_RECV_WR, efa::MAX_RECV_SGE),
+        _ => (limits.max_qp_wr, limits.max_sge.min(MAX_SGE as u32)),
+    }
+}
+
 fn check_caps(caps: QpCaps, limits: &Limits, receives: bool) -> Result<(), VerbError> {
-    let max_sge = limits.max_sge.min(MAX_SGE as u32);
+    let (max_sge, (max_recv_wr, max_recv_sge)) = (limits.max_sge.min(MAX_SGE as u32), receive_limits(limits));
     let checks = [
         ("max_send_wr", caps.max_send_wr, limits.max_qp_wr),
         ("max_send_sge", caps.max_send_sge, max_sge),
         ("max_inline_data", caps.max_inline_data, limits.max_inline_data.min(MAX_INLINE as u32)),
-        ("max_recv_wr", caps.max_recv_wr, limits.max_qp_wr),
-        ("max_recv_sge", caps.max_recv_sge, max_sge),
+        ("max_recv_wr", caps.max_recv_wr, max_recv_wr),
+        ("max_recv_sge", caps.max_recv_sge, max_recv_sge),
     ];
     for (name, asked, most) in &checks[..if receives { 5 } else { 3 }] {
         require!(asked <= most, EINVAL, "{name} is {asked}, and the device allows {most}");
@@ -128,7 +136,7 @@ fn layout(caps: QpCaps, limits: &Limits, receives: bool) -> (SqSpec, Option<RqSp
     let max_sge = caps.max_send_sge.max(1);
     let max_inline = caps.max_inline_data.max(((max_sge * 16).next_multiple_of(64) - 4).min(limits.max_inline_data));
     let send = SqSpec { offset: 0, capacity: queue_depth(caps.max_send_wr, limits.max_qp_wr), max_sge, max_inline };
-    let capacity = queue_depth(caps.max_recv_wr, limits.max_qp_wr);
+    let capacity = queue_depth(caps.max_recv_wr, receive_limits(limits).0);
     (send, receives.then_some(RqSpec { offset: 0, capacity, max_sge: caps.max_recv_sge.max(1), shared: false }))
 }
 
@@ -169,7 +177,10 @@ impl Objects {
         let (device, transport) = (self.contexts[&id].device, new.transport);
         let iwarp = self.contexts[&id].iwarp;
         require!(!iwarp || transport == Transport::Rc, EOPNOTSUPP, "iWARP has RC queue pairs alone, not {transport}");
-        require!(self.limits(id).max_qp != 0, EOPNOTSUPP, "the device is emulated for discovery alone");
+        require!(self.limits(id).max_qp != 0, EOPNOTSUPP, "the device has no queue pairs: its max_qp is 0");
+        let is_efa = self.limits(id).dialect == Dialect::Efa;
+        require!(!is_efa || transport.is_datagram(), EOPNOTSUPP, "EFA has UD and SRD alone, not {transport}");
+        require!(is_efa || transport != Transport::Srd, EOPNOTSUPP, "only EFA has SRD");
         let xrc = matches!(transport, Transport::XrcSend | Transport::XrcRecv);
         require!(!xrc || self.limits(id).xrc, EOPNOTSUPP, "the device has no XRC");
         let (handle, xrcd, queues) = if transport == Transport::XrcRecv {
@@ -207,6 +218,9 @@ impl Objects {
             settling: 0,
         };
         self.qps.insert(handle, qp);
+        if transport == Transport::Srd {
+            self.context_mut(id).srd_qps.push(handle);
+        }
         self.restamp_qp(handle);
         Ok(reply)
     }

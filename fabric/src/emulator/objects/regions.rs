@@ -10,8 +10,8 @@ use crate::address::Key;
 use crate::control::{DmId, Handle, Id, Keyed, MrId, PdId, Range};
 use crate::emulator::grace::Wait;
 use crate::shm::{ContextId, KeyEntry, KeyKind, page_size};
-use crate::topology::Features;
-use crate::verbs::Access;
+use crate::topology::{Dialect, EfaRdma, Features};
+use crate::verbs::{Access, flag_names};
 use crate::{VerbError, require};
 
 /// The slots of a context's key table.
@@ -72,6 +72,12 @@ impl Objects {
             EINVAL,
             "REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too"
         );
+        if limits.dialect == Dialect::Efa {
+            let mut served = Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
+            served.set(Access::REMOTE_READ, limits.efa_rdma >= EfaRdma::Read);
+            served.set(Access::REMOTE_WRITE, limits.efa_rdma >= EfaRdma::ReadAndWrite);
+            require!(served.contains(access), EOPNOTSUPP, "this EFA has no {}", flag_names(&(access - served)));
+        }
         let paged = access.contains(Access::ON_DEMAND);
         require!(!paged || limits.on_demand_paging && !on_device, EOPNOTSUPP, "there is no on-demand paging here");
         if on_device {

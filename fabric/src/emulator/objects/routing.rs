@@ -7,8 +7,8 @@ use crate::engine::{GrhSpec, Route, RouteSpec};
 use crate::ids::{QpId, QueueId};
 use crate::network::Network;
 use crate::tap::Envelope;
-use crate::topology::{Link, PortId};
-use crate::verbs::{AsyncEvent, Destination, QpState, Transport, Work};
+use crate::topology::{Link, PortId, efa};
+use crate::verbs::{Access, AsyncEvent, Destination, QpState, Transport, Work};
 
 /// Why a request has no route.
 pub enum Unrouted {
@@ -65,10 +65,11 @@ impl Objects {
     pub fn route_for_owner(&mut self, network: &Network, qp_id: QpId, destination: Destination) -> Option<RouteSpec> {
         let qp = self.qps.get(&qp_id).filter(|qp| qp.state == QpState::Rts && qp.queues.is_some())?;
         let responder = match qp.transport {
-            Transport::Ud => self.datagram_responder(network, qp, destination).ok()?,
+            Transport::Ud | Transport::Srd => self.datagram_responder(network, qp, destination).ok()?,
             _ => self.connect_responder(network, qp_id).ok()?,
         };
         let route = self.route_spec(network, qp_id, responder, destination).ok()?;
+        self.note_answer(qp_id, destination.path, true);
         self.admit(self.qps[&qp_id].context(), route.peer);
         Some(route)
     }
@@ -172,13 +173,13 @@ impl Objects {
         let port = qp
             .iwarp_peer
             .or_else(|| network.addressee(qp.port(), &self.address_of(qp, work.destination).ok()?).ok())?;
-        let qpn = if qp.transport == Transport::Ud { Qpn(work.destination.number) } else { qp.attrs.dest_qpn };
+        let qpn = if qp.transport.is_datagram() { Qpn(work.destination.number) } else { qp.attrs.dest_qpn };
         Some(format!("{} qp {qpn}", network.topology().device_name(port.device)))
     }
 
     /// The address vector that a request goes by.
     pub fn address_of(&self, qp: &Qp, destination: Destination) -> Result<AddressVector, String> {
-        if qp.transport != Transport::Ud {
+        if !qp.transport.is_datagram() {
             return Ok(qp.attrs.av);
         }
         let path = self.contexts[&qp.context()].paths.get(destination.path);
@@ -188,6 +189,13 @@ impl Objects {
     pub fn datagram_responder(&self, network: &Network, qp: &Qp, destination: Destination) -> Result<QpId, String> {
         let port = network.deliver(qp.port(), &self.address_of(qp, destination)?)?;
         self.responder_at(network, qp, port, Qpn(destination.number))
+    }
+
+    /// An SRD QP has no access flags. It serves those for whom its context has an address handle.
+    fn srd_access(&self, network: &Network, qp: &Qp, responder: &Qp) -> Access {
+        let gid = network.topology().port(qp.port()).gid(0).map(|entry| entry.gid);
+        let is_known = self.contexts[&responder.context()].paths.held().any(|av| av.grh.map(|grh| grh.dgid) == gid);
+        if is_known { Access::REMOTE_READ | Access::REMOTE_WRITE } else { Access::empty() }
     }
 
     fn route_spec(
@@ -225,14 +233,16 @@ impl Objects {
 
         let (from, to, av) =
             (topology.port(qp.port()), topology.port(responder.port()), self.address_of(qp, destination)?);
-        let datagram = qp.transport == Transport::Ud;
+        let (datagram, is_srd) = (qp.transport == Transport::Ud, qp.transport == Transport::Srd);
         let (mtu, peer_mtu): (Mtu, Mtu) =
-            if datagram { (from.active_mtu, to.active_mtu) } else { (qp.path_mtu(), responder.path_mtu()) };
+            if datagram || is_srd { (from.active_mtu, to.active_mtu) } else { (qp.path_mtu(), responder.path_mtu()) };
         // A packet above a port's MTU is dropped, and the two ends must cut a longer message alike.
         let smallest = mtu.min(peer_mtu).min(from.active_mtu).min(to.active_mtu);
         let max_length =
             if datagram || smallest != mtu || mtu != peer_mtu { smallest.bytes() } else { qp.max_message(network) };
-        let source = if datagram { network.source_gid(qp.port(), &av)? } else { None };
+        let max_length = if is_srd { qp.max_message(network) } else { max_length };
+        let is_efa = topology.device(qp.device).is_efa();
+        let source = if datagram && !is_efa { network.source_gid(qp.port(), &av)? } else { None };
         let grh = source.zip(av.grh).map(|(source, route)| GrhSpec { source: source.gid, kind: source.kind, route });
         let path_bits = |lmc: u8| (1u16 << lmc.min(7)) - 1;
         let infiniband = from.link == Link::Infiniband;
@@ -251,13 +261,14 @@ impl Objects {
             object,
             qpn: responder.qpn,
             pd,
-            access: self.remote_access(responder),
+            access: if is_srd { self.srd_access(network, qp, responder) } else { self.remote_access(responder) },
             qkey: responder.attrs.qkey,
             own_qkey: qp.attrs.qkey,
             inbox,
             max_length,
+            max_rdma: if is_srd { efa::MAX_RDMA_SIZE } else { max_length },
             mtu,
-            slid,
+            slid: if is_efa { Lid(network.port_index(qp.port()) as u16) } else { slid },
             sl: grh.and_then(|grh| grh.packet_type()).unwrap_or(if infiniband { av.sl & 0xf } else { 0 }),
             dlid_path_bits: if infiniband && !av.dlid.is_multicast() {
                 (av.dlid.0 & path_bits(to.lmc)) as u8

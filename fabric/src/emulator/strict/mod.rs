@@ -16,7 +16,7 @@ use crate::engine::Sender;
 use crate::ids::{AhId, Handle, Id, MrId, QpId};
 use crate::network::Network;
 use crate::shm::{ContextId, Posted, ReceiveQueue, Span};
-use crate::verbs::{Access, PathId, QpState, SendFlags, Sge, Transport, Work};
+use crate::verbs::{Access, PathId, QpState, SendFlags, Sge, Work};
 
 /// The lines of each kind that a report keeps.
 const MOST_LINES: usize = 100;
@@ -208,7 +208,7 @@ impl Strict {
             objects.context(id).objects().map(QpId::of).filter_map(|qp_id| Some((qp_id, objects.find_qp(qp_id)?)));
         let user =
             qps.filter(|(_, qp)| !matches!(qp.state, QpState::Reset | QpState::Error)).find_map(|(qp_id, qp)| {
-                let uses_path = |used: PathId| qp.transport == Transport::Ud && Some(used) == path;
+                let uses_path = |used: PathId| qp.transport.is_datagram() && Some(used) == path;
                 let mut signalled =
                     self.unpolled.get(&qp_id).into_iter().flatten().filter(|request| request.is_signalled());
                 let signalled = signalled.find(|request| {

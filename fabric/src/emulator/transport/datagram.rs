@@ -61,7 +61,9 @@ impl Turn<'_> {
 
     fn capture_datagram(&self, qp_id: QpId, sender: &Sender, work: &Work) {
         let qp = self.objects.qp(qp_id);
-        let is_sent = self.queues.tap.is_on() && self.network.check_up(qp.port()).is_ok();
+        let is_sent = self.queues.tap.is_on()
+            && !self.network.topology().device(qp.device).is_efa()
+            && self.network.check_up(qp.port()).is_ok();
         let Some(Ok(av)) = is_sent.then(|| self.objects.address_of(qp, work.destination)) else { return };
         let (psn, qkey, data) = (sender.queue.psn().0, work.qkey(qp.attrs.qkey), self.queues.engine.capture());
         let envelope = qp.envelope(self.network, &av, Qpn(work.destination.number));

@@ -41,7 +41,7 @@ impl Turn<'_> {
         self.queues.contended.remove(&qp_id);
         self.progress(qp_id).held_since = None;
         let next = self.drain(qp_id, &sender);
-        if self.progress(qp_id).connection.is_some() {
+        if self.progress(qp_id).connection.is_some() || !self.progress(qp_id).flights.is_empty() {
             self.queues.midway.insert(qp_id);
         } else {
             queue.let_go();
@@ -71,12 +71,14 @@ impl Turn<'_> {
         while (end.wrapping_sub(position) as i32) > 0 {
             let _call = self.during_request(qp_id, position);
             let has_session = self.progress(qp_id).connection.is_some();
-            let has_begun = has_session || self.progress(qp_id).stalled.is_some();
+            let has_begun =
+                has_session || self.progress(qp_id).stalled.is_some() || !self.progress(qp_id).flights.is_empty();
             let (request, qp) = (sender.queue.read(position), self.objects.qp(qp_id));
             match qp.state {
                 QpState::Error | QpState::Sqe if qp.settling != 0 => return None,
                 QpState::Error | QpState::Sqe => {
                     self.end_session(qp_id);
+                    self.progress(qp_id).flights = Default::default();
                     self.flush_request(qp_id, sender, &request);
                 }
                 // A request that has begun is finished before the queue counts as drained.
@@ -85,16 +87,22 @@ impl Turn<'_> {
                     return Some(self.now);
                 }
                 QpState::Rts | QpState::Sqd => {
-                    if let Some(due) = self.delay_of(qp_id, position).or_else(|| self.pause_of(qp_id, position)) {
+                    let is_srd = qp.transport == Transport::Srd;
+                    if let Some(due) = self.delay_of(qp_id, position) {
                         return Some(due);
                     }
                     requests += 1;
-                    let step = if has_session {
+                    let step = if let Some(due) = self.pause_of(qp_id, position) {
+                        Step::Retry(due)
+                    } else if has_session {
                         self.run_session(qp_id, sender)
                     } else {
                         self.execute(qp_id, sender, &request)
                     };
                     if let Step::Retry(due) = step {
+                        if is_srd {
+                            self.overtake(qp_id, sender, position, end);
+                        }
                         return Some(due);
                     }
                 }
@@ -142,7 +150,7 @@ impl Turn<'_> {
 
     /// When the scheduler lets a datagram go, if that is still to come. A session makes its own pauses.
     fn pause_of(&mut self, qp_id: QpId, position: u32) -> Option<Instant> {
-        if self.queues.chaos.is_none() || self.queues.is_hurried || self.objects.qp(qp_id).transport != Transport::Ud {
+        if self.queues.chaos.is_none() || self.queues.is_hurried || !self.objects.qp(qp_id).transport.is_datagram() {
             return None;
         }
         let due = match self.progress(qp_id).paused {

@@ -58,6 +58,8 @@ impl Turn<'_> {
             return self.fail_request(qp_id, sender, request, WcStatus::LocalQpOperation, &cause);
         } else if work.opcode.is_local() {
             return self.execute_local(qp_id, sender, request);
+        } else if transport == Transport::Srd {
+            return self.send_srd(qp_id, sender, request);
         }
         let is_mlx5 = self.objects.context(qp.context()).limits.dialect == Dialect::Mlx5;
         let in_packets = transport != Transport::Ud && self.needs_packets(qp_id, request.length());
@@ -266,10 +268,15 @@ impl Turn<'_> {
         request: &Posted<'_>,
         result: Result<(u64, u32), (WcStatus, &str)>,
     ) -> Step {
+        // EFA's `vendor_err` tells a peer that fell silent from one that never answered.
+        let has_answered = matches!(result, Err((WcStatus::ResponseTimeout, _)))
+            && self.objects.note_answer(qp_id, request.work.destination.path, false);
         let cq = self.objects.qp(qp_id).queues.as_ref().and_then(|queues| self.objects.working_ring(queues.send_cq));
         let (status, cause) = result.err().unwrap_or((WcStatus::Success, ""));
         match cq {
-            Some(cq) => self.queues.engine.complete(sender, cq, request, status, result.unwrap_or_default()),
+            Some(cq) => {
+                self.queues.engine.complete(sender, cq, request, status, result.unwrap_or((has_answered.into(), 0)))
+            }
             None => sender.queue.skip_to(request.position.wrapping_add(1)),
         }
         self.tally_send(qp_id, status);
@@ -288,7 +295,11 @@ impl Turn<'_> {
         cause: &str,
     ) -> Step {
         self.publish_late(true);
-        self.objects.fail_send_queue(qp_id, &format!("a request ended with {status}"));
+        let is_local = matches!(status, WcStatus::LocalProtection | WcStatus::LocalLength | WcStatus::LocalQpOperation);
+        // On SRD the peer's fault leaves both QPs usable.
+        if is_local || self.objects.qp(qp_id).transport != Transport::Srd {
+            self.objects.fail_send_queue(qp_id, &format!("a request ended with {status}"));
+        }
         let step = self.complete(qp_id, sender, request, Err((status, cause)));
         // No flush of the receive queue may overtake its cause.
         self.publish_late(true);

@@ -5,6 +5,7 @@ mod drain;
 mod execute;
 mod late;
 mod packets;
+mod srd;
 mod tallies;
 mod verdict;
 
@@ -50,6 +51,7 @@ struct Progress {
     other_choices: Scheduler,
     /// The datagram that the scheduler has last put off.
     paused: Option<(u32, Instant)>,
+    flights: srd::Flights,
 }
 
 /// The state of the queues that the supervisor works on.
@@ -64,7 +66,7 @@ pub struct Queues {
     contended: BTreeSet<QpId>,
     /// The QPs whose sends wait for a receive in each SRQ.
     srq_waiters: FxHashMap<SrqId, BTreeSet<QpId>>,
-    /// The QPs that have a session, and those with a datagram that is put off.
+    /// The QPs whose send queue it keeps between turns, and those with a datagram that is put off.
     midway: BTreeSet<QpId>,
     pausing: BTreeSet<QpId>,
     /// The seed of `--chaos`.

@@ -16,7 +16,7 @@ use crate::topology::PortId;
 use crate::verbs::{Access, Opcode, QpState, SendFlags, Verb, Work};
 
 /// A longer message would hold up the supervisor's other work, so it goes in pieces.
-const LONGEST_WHOLE: u64 = 4 << 20;
+pub const LONGEST_WHOLE: u64 = 4 << 20;
 
 /// A session, and what it keeps between turns.
 pub struct Connection {
