@@ -62,7 +62,7 @@ pub fn measure(table: &Table) {
     table.compare("`ib_send_lat -e` / waking a process through a pipe", "µs", Target::AtMost(1.5), || {
         [perftest(&fabric, "ib_send_lat -e", 8, 10_000, LATENCY), reference(&fabric, "wake")]
     });
-    table.compare("`ibv_reg_mr` and `ibv_dereg_mr` / the same wake", "µs", Target::AtMost(3.0), || {
+    table.compare("`ibv_reg_mr` or `ibv_dereg_mr` / the same wake", "µs", Target::AtMost(3.0), || {
         ["register", "wake"].map(|measure| reference(&fabric, measure))
     });
     for flags in [&["--strict"][..], &["--trace", "/dev/null"]] {

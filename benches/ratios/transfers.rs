@@ -17,7 +17,8 @@ pub fn perftest(fabric: &Fabric, tool: &str, size: u64, iterations: u64, column:
     let command = format!("{tool} -F {length} -n {iterations}");
     let (server, client) = (format!("taskset -c 0 {command}"), format!("taskset -c 1 {command} node1"));
     let outcome = fabric.pair(&server, Listening::Tcp(PERFTEST_PORT), &client);
-    let (from, to) = if tool.contains("ib_read") { ("node1", "node2") } else { ("node2", "node1") };
+    let (from, to) =
+        if tool.contains("ib_read") || tool.contains("ib_atomic") { ("node1", "node2") } else { ("node2", "node1") };
     outcome.assert_success().assert_bytes_crossed(from, to, size * iterations);
     number(&outcome.stdout, &size.to_string(), column)
 }

@@ -47,14 +47,14 @@ static double wake(void) {
     return (microseconds() - start) / ROUNDS / 2;
 }
 
-/* Both verbs together. */
+/* The mean of the two verbs. */
 static double registration(void) {
     static char page[4096];
     struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(ibv_get_device_list(NULL)[0]));
     double start = microseconds();
     for (int i = 0; i < ROUNDS; i++)
         if (ibv_dereg_mr(ibv_reg_mr(pd, page, sizeof page, IBV_ACCESS_LOCAL_WRITE))) abort();
-    return (microseconds() - start) / ROUNDS;
+    return (microseconds() - start) / ROUNDS / 2;
 }
 
 int main(int argc, char **argv) {

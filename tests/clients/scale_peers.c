@@ -15,6 +15,7 @@ ROLE(peers) {
     EACH(side, sides) {
         COMPLETES(side->recv_cq, IBV_WC_SUCCESS);
         CHECK(is_filled(side->buffer, LENGTH, side - sides));
+        meet(parent);
     }
     meet(parent);
 }
@@ -33,6 +34,7 @@ CASE(every_peer_is_reached) {
         fill(own.buffer, LENGTH, side - sides);
         post(side, IBV_WR_SEND, 0, LENGTH);
         COMPLETES(own.send_cq, IBV_WC_SUCCESS);
+        meet(socket);
         memset(own.buffer, 0, LENGTH);
         post(side, IBV_WR_RDMA_READ, 0, LENGTH);
         COMPLETES(own.send_cq, IBV_WC_SUCCESS);

@@ -390,3 +390,16 @@ CASE(a_dma_buf_is_reached_at_its_iova_without_being_mapped) {
     CHECK(is_filled(a.buffer, 5000, 3));
     OK(ibv_dereg_mr(mr));
 }
+
+CASE(a_send_ignores_the_protection_of_pinned_pages) {
+    struct side a, b;
+    pair(&a, &b, IBV_QPT_RC);
+    fill(a.buffer, 2000, 4);
+    post_recv(&b, 0, 1000), post_recv(&b, 1000, 1000);
+    post(&a, IBV_WR_SEND, 0, 1000);
+    OK(mprotect(a.buffer, BUFFER_SIZE, PROT_NONE) || mprotect(b.buffer, BUFFER_SIZE, PROT_NONE));
+    post(&a, IBV_WR_SEND, 1000, 1000);
+    for (int i = 0; i < 2; i++) COMPLETES(a.send_cq, IBV_WC_SUCCESS), COMPLETES(b.recv_cq, IBV_WC_SUCCESS);
+    OK(mprotect(b.buffer, BUFFER_SIZE, PROT_READ));
+    CHECK(is_filled(b.buffer, 2000, 4));
+}

@@ -276,3 +276,24 @@ CASE(an_atomic_write_stores_an_aligned_word) {
     COMPLETES(a.send_cq, IBV_WC_REM_INV_REQ_ERR);
     CHECK(((uint64_t *)b.buffer)[1] == value && is_zero(b.buffer + 16, 16));
 }
+
+CASE(more_sends_than_parcels_arrive_whole_before_any_is_polled) {
+    struct side a, b;
+    open_pair(&a, &b);
+    a.init.cap.max_send_wr = b.init.cap.max_recv_wr = 60;
+    aim_pair(&a, &b, IBV_QPT_RC);
+    start_pair(&a, &b);
+    for (unsigned round = 0; round < 3; round++) {
+        for (unsigned i = 0; i < 60; i++) {
+            fill(a.buffer + 1000 * i, 65 + 15 * i, round + i);
+            post_recv(&b, 1000 * i, 1000), post(&a, IBV_WR_SEND, 1000 * i, 65 + 15 * i);
+        }
+        for (unsigned i = 0; i < 60; i++) COMPLETES(a.send_cq, IBV_WC_SUCCESS);
+        /* What has arrived stays when its region goes. */
+        if (round == 2) OK(ibv_dereg_mr(b.mr));
+        for (unsigned i = 0; i < 60; i++) {
+            CHECK_EQ(COMPLETES(b.recv_cq, IBV_WC_SUCCESS).byte_len, 65 + 15 * i);
+            CHECK(is_filled(b.buffer + 1000 * i, 65 + 15 * i, round + i) && !b.buffer[1000 * i + 65 + 15 * i]);
+        }
+    }
+}

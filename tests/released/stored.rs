@@ -19,7 +19,10 @@ fn assert_means_the_same(name: &str, nodes: &str) {
         .file("observe", stored("observe"))
         .script(&format!("sh observe {nodes}"))
         .assert_success()
-        .assert_stdout(&stored(&format!("{name}.seen")));
+        // `docs/compatibility.md` lists the correction: an EFA has queue pairs.
+        .assert_stdout(
+            &stored(&format!("{name}.seen")).replace("0x1800000000\n max_qp: 0\n", "0x1800000000\n max_qp: 256\n"),
+        );
 }
 
 #[test]

@@ -48,7 +48,7 @@ pub struct Context {
     side: Arc<Side>,
     board: Board,
     /// This process's memory, as the kernel knows it.
-    own: Mutex<(Canary, Memory)>,
+    own: Mutex<(Canary, Arc<Memory>)>,
     peers: Mutex<Peers>,
     /// The receive queues that have had a buffer with each key, so that deregistration looks at no others.
     receivers: Mutex<FxHashMap<Key, FxHashMap<QueueId, Weak<Receiver>>>>,
@@ -88,7 +88,7 @@ impl Context {
             opened,
             side: Arc::new(Side::new(opened.context, Arena::new(arena), None).ok_or_else(unmappable)?),
             board: Board::open(board.as_fd(), opened.board).map_err(|_| unmappable())?,
-            own: Mutex::new((canary, memory)),
+            own: Mutex::new((canary, Arc::new(memory))),
             peers: Mutex::default(),
             receivers: Mutex::default(),
             tags: Mutex::default(),
@@ -130,7 +130,7 @@ impl Context {
 
     /// Asks the kernel to do a verb.
     pub fn call(&self, call: Call) -> Result<Reply, VerbError> {
-        control::call(self.connection(), &Request::Verb(call))
+        control::call_briefly(self.connection(), &Request::Verb(call))
     }
 
     /// Destroys an object that has no queue and no memory.

@@ -1,6 +1,6 @@
 //! The owner's side of receive queues.
 
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,7 +9,7 @@ use super::cq::Member;
 use super::{CompletionQueue, Context, OwnedTag, loans, lock, unmappable};
 use crate::address::Key;
 use crate::control::{Call, CqId, Doorbell, Id, Kind, NewSrq, QueueId, Reply, SrqId};
-use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span};
+use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span, has_guarded_memory};
 use crate::verbs::{Completion, QpState, Sge, Verb};
 use crate::{VerbError, expect_reply, require, verb_error};
 
@@ -49,12 +49,20 @@ pub struct Receiver {
 impl Drop for Receiver {
     fn drop(&mut self) {
         loans::end_in(self.loans());
+        self.context.side.parcels.free_all(self.handle);
         let mut listed = lock(&self.context.receivers);
         for key in &lock(&self.slots).keys {
             if listed.get_mut(key).is_some_and(|queues| queues.remove(&self.handle).is_some() && queues.is_empty()) {
                 listed.remove(key);
             }
         }
+    }
+}
+
+/// Copies `source` to `offset` in `buffer`, whatever the buffer's protection.
+fn scatter_through(memory: &Memory, source: Span, buffer: Span, offset: u8) {
+    for span in Span::window(&[buffer], offset.into(), source.length) {
+        let _ = memory.target(false).write(&[Span { length: span.length, ..source }], &[span]);
     }
 }
 
@@ -126,14 +134,37 @@ impl Receiver {
         if record.first_buffer.lkey != key.0 {
             return false;
         }
-        if let Some(Outcome::Completed { offset, length, .. }) = self.queue.outcome(claim) {
+        if let Some(Outcome::Completed { completion, offset, length, parcel }) = self.queue.outcome(claim) {
             let payload = self.queue.payload(claim, length);
+            let source =
+                parcel.map_or(Span::of(&payload[..length.into()]), |it| self.contents(it, &completion, offset));
             // Registration caches deregister memory after it is unmapped, so this goes through the kernel.
-            for span in Span::window(&[record.first_buffer.span()], offset.into(), length.into()) {
-                let _ = memory.target(false).write(&[Span::of(&payload[..span.length as usize])], &[span]);
-            }
+            scatter_through(memory, source, record.first_buffer.span(), offset);
         }
         true
+    }
+
+    #[inline]
+    fn contents(&self, parcel: u8, completion: &Completion, offset: u8) -> Span {
+        self.context.side.parcels.span(parcel, completion.byte_len.saturating_sub(offset.into()).into())
+    }
+
+    /// Copies a parcel's contents to their place in a receive's first buffer.
+    #[inline(never)]
+    fn unpack(&self, source: Span, buffer: Span, offset: u8) {
+        // Once pinned pages have left their addresses, the buffer's may be among them.
+        if has_guarded_memory() || self.context.moves.load(Relaxed) != 0 {
+            scatter_through(&self.context.own_memory(), source, buffer, offset);
+        } else {
+            // SAFETY: the parcel is this queue's until it is freed. The program posted the buffer, the sender found it
+            // registered, and deregistration scatters first.
+            unsafe {
+                buffer.store(
+                    offset.into(),
+                    std::slice::from_raw_parts(source.address as *const u8, source.length as usize),
+                )
+            };
+        }
     }
 
     /// Takes an entry's completion and frees its slot. `next` learns where the queue's next one will be.
@@ -142,13 +173,19 @@ impl Receiver {
         let mut slots = lock(&self.slots);
         let (claim, record) = Self::find(&slots, entry)?;
         self.queue.prefetch_slot(claim);
-        let Outcome::Completed { completion, offset, length } = self.queue.outcome(claim)? else {
+        let Outcome::Completed { completion, offset, length, parcel } = self.queue.outcome(claim)? else {
             self.post_again(&mut slots, claim);
             return None;
         };
         if !settled && length != 0 {
             // SAFETY: the program posted this buffer, the sender found it registered, and deregistration scatters first.
             unsafe { self.queue.scatter(claim, length, record.first_buffer.span(), offset) };
+        }
+        if let Some(parcel) = parcel {
+            if !settled {
+                self.unpack(self.contents(parcel, &completion, offset), record.first_buffer.span(), offset);
+            }
+            self.context.side.parcels.free(parcel);
         }
         if self.context.side.shadows.lends() {
             loans::end((self.loans(), claim.slot));
@@ -175,6 +212,7 @@ impl Receiver {
     /// Forgets every receive, after the kernel has discarded them.
     pub fn clear(&self) {
         loans::end_in(self.loans());
+        self.context.side.parcels.free_all(self.handle);
         let mut slots = lock(&self.slots);
         *slots = Slots { tail: slots.tail, keys: std::mem::take(&mut slots.keys), ..Slots::default() };
     }

@@ -1,7 +1,7 @@
 //! Memory registration.
 
-use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
@@ -111,8 +111,12 @@ impl Context {
         let Some(listed) = lock(&self.receivers).get(&key).cloned() else { return };
         let cqs = listed.values().filter_map(Weak::upgrade).flat_map(|receiver| receiver.completion_queues());
         let cqs: FxHashMap<_, _> = cqs.map(|cq| (cq.handle, cq)).collect();
-        let own = lock(&self.own);
-        cqs.values().for_each(|cq| cq.settle(key, &own.1));
+        let memory = self.own_memory();
+        cqs.values().for_each(|cq| cq.settle(key, &memory));
+    }
+
+    pub(super) fn own_memory(&self) -> Arc<Memory> {
+        Arc::clone(&lock(&self.own).1)
     }
 
     /// A daemon may open a device and then fork: the memory that its child registers is the child's.
@@ -122,7 +126,7 @@ impl Context {
             let (canary, file) = Canary::plant()?;
             let memory = Memory::new(file, canary.spec());
             control::call_with(self.connection(), &Request::Adopt(memory.spec()), &[memory.file()])?;
-            *own = (canary, memory);
+            *own = (canary, Arc::new(memory));
         }
         Ok(())
     }

@@ -311,7 +311,7 @@ impl SendBatch<'_> {
         queue.publish(self.end);
         if self.watched {
             idle::reset();
-            return control::call(context.connection(), &Request::Posted(requester.handle)).map(drop);
+            return control::call_briefly(context.connection(), &Request::Posted(requester.handle)).map(drop);
         }
         let drained = queue.hold_as_owner().is_some_and(|_held| self.poster.run(context, requester));
         // Only now, so that the message does not wait for it.

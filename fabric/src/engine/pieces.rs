@@ -4,7 +4,7 @@
 use super::{Engine, KeyRole, Reached, Route, Sender, Side, Stall, Touch};
 use crate::address::Key;
 use crate::ids::PdId;
-use crate::shm::{Claim, CopyError, Next, Posted, Span};
+use crate::shm::{Cargo, Claim, CopyError, Next, Posted, Span};
 use crate::verbs::{Access, Completion, MAX_INLINE, Opcode, SendFlags, Sge, WcOpcode, WcStatus, Work};
 
 /// Which bytes of a message.
@@ -165,14 +165,20 @@ impl Engine {
         if let Some(garbage) = self.garbage {
             completion.spoil_source(garbage);
         }
-        self.finish_receive(&route.inbox, claim, completion, (0, &[]), work.flags.contains(SendFlags::SOLICITED));
+        self.finish_receive(
+            &route.inbox,
+            claim,
+            completion,
+            Cargo::default(),
+            work.flags.contains(SendFlags::SOLICITED),
+        );
     }
 
     /// Completes the next receive with an error. False if there is none.
     pub fn fail_receive(&mut self, route: &Route, status: WcStatus) -> bool {
         let Ok((claim, ())) = self.take_receive(route, None, |_, _| Ok(())) else { return false };
         let completion = Completion::new(status, WcOpcode::Recv, route.spec.qpn);
-        self.finish_receive(&route.inbox, claim, completion, (0, &[]), true);
+        self.finish_receive(&route.inbox, claim, completion, Cargo::default(), true);
         true
     }
 }

@@ -3,7 +3,7 @@
 use super::{Engine, Inbox, KeyRole, News, PATIENCE, Reached, Route, Sender, Stall, Touch, spin};
 use crate::address::Key;
 use crate::ids::QueueId;
-use crate::shm::{Claim, CopyError, Entry, Hazard, Next, SCATTER_MAX, Span};
+use crate::shm::{Cargo, Claim, CopyError, Entry, Hazard, Next, PARCEL_SIZE, SCATTER_MAX, Span, has_guarded_memory};
 use crate::verbs::{
     Access, Completion, GRH_SIZE, Opcode, SendFlags, Transport, WcFlags, WcOpcode, WcStatus, Work, device_clock,
 };
@@ -34,7 +34,7 @@ impl Engine {
         let (claim, opened) =
             self.take_receive(route, hazard, |engine, claim| engine.open_receive(route, claim, skip, needed))?;
         let mut small = [0; SCATTER_MAX];
-        let mut scattered = prefix.len() + length as usize;
+        let (mut scattered, mut parcel) = (prefix.len() + length as usize, None);
         if opened.plain
             && scattered <= SCATTER_MAX
             && self.payload.copy_small(sender, &mut small[prefix.len()..scattered])
@@ -42,6 +42,8 @@ impl Engine {
             if let Some(grh) = &grh {
                 small[..GRH_SIZE].copy_from_slice(grh);
             }
+        } else if let Some(packed) = opened.plain.then(|| self.pack(sender, route, prefix)).flatten() {
+            (scattered, parcel) = (0, Some(packed));
         } else {
             scattered = 0;
             hazard.zip(opened.only_key).inspect(|(hazard, key)| hazard.narrow(*key));
@@ -54,8 +56,31 @@ impl Engine {
         let mut completion = Self::arrival(route, work, needed);
         completion.flags.set(WcFlags::GRH, grh.is_some());
         let solicited = work.flags.contains(SendFlags::SOLICITED);
-        self.finish_receive(&route.inbox, claim, completion, (skip as u8, &small[..scattered]), solicited);
+        let cargo = Cargo { offset: skip as u8, bytes: &small[..scattered], parcel };
+        self.finish_receive(&route.inbox, claim, completion, cargo, solicited);
         Ok(())
+    }
+
+    /// Puts `prefix` and the payload into one of the responder's parcels. Memory that a checker watches is copied
+    /// directly, so that what the checker sees does not depend on the pool.
+    #[inline]
+    fn pack(&self, sender: &Sender, route: &Route, prefix: &[u8]) -> Option<u8> {
+        let length = prefix.len() as u64 + self.payload.length;
+        if length > PARCEL_SIZE as u64 || self.is_kernel() || route.peer.shadows.is_any() || has_guarded_memory() {
+            return None;
+        }
+        let parcels = &route.peer.parcels;
+        let parcel = parcels.take(route.inbox.spec.owner)?;
+        let span = parcels.span(parcel, length);
+        // SAFETY: the parcel is mapped while the route is open, and is this thread's until the completion is out.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(span.address as *mut u8, span.length as usize) };
+        let (front, rest) = bytes.split_at_mut(prefix.len());
+        front.copy_from_slice(prefix);
+        if !self.payload.copy_small(sender, rest) {
+            parcels.free(parcel);
+            return None;
+        }
+        Some(parcel)
     }
 
     pub(super) fn write_with_immediate(
@@ -71,7 +96,13 @@ impl Engine {
             return Err(self.give_up(route, claim, Stall::of_remote_copy(error)));
         }
         let completion = Self::arrival(route, work, self.payload.length);
-        self.finish_receive(&route.inbox, claim, completion, (0, &[]), work.flags.contains(SendFlags::SOLICITED));
+        self.finish_receive(
+            &route.inbox,
+            claim,
+            completion,
+            Cargo::default(),
+            work.flags.contains(SendFlags::SOLICITED),
+        );
         Ok(())
     }
 
@@ -162,7 +193,7 @@ impl Engine {
         match stall.receive_status().filter(|_| self.is_kernel()) {
             Some(status) => {
                 let completion = Completion::new(status, WcOpcode::Recv, route.spec.qpn);
-                self.finish_receive(&route.inbox, claim, completion, (0, &[]), true);
+                self.finish_receive(&route.inbox, claim, completion, Cargo::default(), true);
             }
             None => self.return_receive(&route.inbox, claim),
         }
@@ -177,14 +208,14 @@ impl Engine {
         }
     }
 
-    /// Completes a claimed receive. `scattered` is the payload that `poll_cq` scatters, after its offset.
+    /// Completes a claimed receive.
     #[inline(always)]
     pub fn finish_receive(
         &mut self,
         inbox: &Inbox,
         claim: Claim,
         mut completion: Completion,
-        scattered: (u8, &[u8]),
+        cargo: Cargo<'_>,
         solicited: bool,
     ) {
         let queue = &inbox.queue;
@@ -201,7 +232,7 @@ impl Engine {
         }
         // Any earlier, and the polling receiver would take the line back before it is written.
         inbox.cq.prefetch();
-        queue.finish(claim, &completion, scattered.0, scattered.1);
+        queue.finish(claim, &completion, cargo);
         self.publish(&inbox.cq, Entry::new(inbox.spec.tag, claim.slot, claim.position), solicited);
         queue.pass(claim.position);
     }

@@ -8,8 +8,8 @@ use super::{GrhSpec, Stall};
 use crate::address::{Lid, Mtu, Qpn};
 use crate::ids::{PdId, QueueId};
 use crate::shm::{
-    Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, ReceiveQueue, Ref,
-    RqSpec, SendQueue, Shadows, Tag, Target,
+    Arena, Board, CompletionRing, ContextId, CqSpec, Gate, Header, KeyTable, Memory, MemorySpec, Parcels, ReceiveQueue,
+    Ref, RqSpec, SendQueue, Shadows, Tag, Target,
 };
 use crate::verbs::{Access, Opcode, Sge, Transport, Work};
 
@@ -18,6 +18,7 @@ pub struct Side {
     pub id: ContextId,
     pub arena: Arc<Arena>,
     pub header: Ref<Header>,
+    pub parcels: Ref<Parcels>,
     /// `None` in the context's own view: the memory is this process's.
     pub memory: Option<Memory>,
     pub shadows: Shadows,
@@ -27,7 +28,7 @@ impl Side {
     pub fn new(id: ContextId, arena: impl Into<Arc<Arena>>, memory: Option<Memory>) -> Option<Self> {
         let arena = arena.into();
         let shadows = memory.as_ref().map_or_else(Shadows::own, |memory| memory.spec().shadows);
-        Some(Self { id, header: arena.one(0)?, arena, memory, shadows })
+        Some(Self { id, header: arena.one(0)?, parcels: arena.one(Parcels::OFFSET)?, arena, memory, shadows })
     }
 
     #[inline]

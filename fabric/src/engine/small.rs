@@ -2,7 +2,7 @@
 
 use super::{Engine, Route, Sender, Side};
 use crate::ids::PdId;
-use crate::shm::{Hazard, LastRegion, Next, Posted, SCATTER_MAX};
+use crate::shm::{Cargo, Hazard, LastRegion, Next, Posted, SCATTER_MAX};
 use crate::verbs::{Access, Opcode, SendFlags, Sge, Transport};
 
 /// The regions that one route's small sends last went from and to.
@@ -63,7 +63,13 @@ impl Engine {
             return None;
         }
         let completion = Self::arrival(route, work, length as u64);
-        self.finish_receive(inbox, claim, completion, (0, &bytes[..length]), work.flags.contains(SendFlags::SOLICITED));
+        self.finish_receive(
+            inbox,
+            claim,
+            completion,
+            Cargo { bytes: &bytes[..length], ..Cargo::default() },
+            work.flags.contains(SendFlags::SOLICITED),
+        );
         self.count(route, work, length as u64);
         Some(length as u64)
     }

@@ -15,6 +15,7 @@ mod marks;
 mod memory;
 #[cfg(test)]
 mod models;
+mod parcels;
 mod placement;
 mod rq;
 mod shadow;
@@ -32,8 +33,9 @@ pub use mapping::{Hint, Mapping, Ref, Shared, Slice, page_size, prefetch_for_wri
 pub(crate) use mapping::{create_file, load_bytes, store_bytes};
 pub use marks::Marks;
 pub use memory::{Canary, CopyError, Memory, MemorySpec, Target};
+pub use parcels::{PARCEL_SIZE, Parcels, has_guarded_memory, note_guarded_memory};
 pub use placement::{Aliases, Loss, Move, Placement, is_alias};
-pub use rq::{Claim, Next, Outcome, ReceiveQueue, RqSpec, SCATTER_MAX};
+pub use rq::{Cargo, Claim, Next, Outcome, ReceiveQueue, RqSpec, SCATTER_MAX};
 pub use shadow::{Flaw, Shadows};
 pub use span::Span;
 pub use sq::{Holder, Posted, SendQueue, SqSpec};

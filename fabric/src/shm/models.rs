@@ -87,7 +87,7 @@ fn two_producers_get_a_cell_each_and_a_polled_completion_is_whole() {
         let producers = [0, 1].map(|slot| {
             thread::spawn(move || {
                 let completion = Completion::new(WcStatus::Success, WcOpcode::Recv, Qpn(7));
-                world.receives.finish(claim(slot), &completion, 0, &[]);
+                world.receives.finish(claim(slot), &completion, super::Cargo::default());
                 push(ring, slot);
             })
         });

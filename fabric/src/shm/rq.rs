@@ -44,7 +44,7 @@ struct Report {
     summary: AtomicU64,
     length_and_immediate: AtomicU64,
     qpns: AtomicU64,
-    /// SLID, path bits, and the offset and length of the payload.
+    /// SLID, path bits, and the offset and length of the payload, and its parcel plus one.
     details: AtomicU64,
     timestamp: AtomicU64,
     payload: [AtomicU64; SCATTER_MAX / 8],
@@ -111,11 +111,21 @@ pub enum Next {
     Busy(Claim),
 }
 
+/// What `poll_cq` copies to `offset` in a receive's first buffer.
+#[derive(Clone, Copy, Default)]
+pub struct Cargo<'a> {
+    pub offset: u8,
+    /// Up to [`SCATTER_MAX`].
+    pub bytes: &'a [u8],
+    /// In place of `bytes`: the parcel that holds the rest of the completion's `byte_len`.
+    pub parcel: Option<u8>,
+}
+
 /// How a receive ended.
 #[derive(Clone, Copy, Debug)]
 pub enum Outcome {
-    /// With a payload for `offset..offset + length` of the first buffer.
-    Completed { completion: Completion, offset: u8, length: u8 },
+    /// With a payload for `offset..offset + length` of the first buffer, or with a parcel.
+    Completed { completion: Completion, offset: u8, length: u8, parcel: Option<u8> },
     /// It must be posted again.
     Returned,
 }
@@ -248,14 +258,15 @@ impl ReceiveQueue {
         }
     }
 
-    /// Writes a claimed receive's outcome, with a payload of up to [`SCATTER_MAX`] bytes for `offset` in its buffer.
+    /// Writes a claimed receive's outcome.
     #[inline(always)]
-    pub fn finish(&self, claim: Claim, completion: &Completion, offset: u8, payload: &[u8]) {
+    pub fn finish(&self, claim: Claim, completion: &Completion, Cargo { offset, bytes: payload, parcel }: Cargo<'_>) {
         let report = &self.reports[claim.slot as usize];
         store_bytes(&report.payload, payload);
         report.length_and_immediate.store(pack(completion.byte_len, completion.immediate), Relaxed);
         report.qpns.store(pack(completion.qpn.0, completion.source_qpn.0), Relaxed);
-        let small = u32::from_le_bytes([completion.dlid_path_bits, offset, payload.len() as u8, 0]);
+        let small =
+            u32::from_le_bytes([completion.dlid_path_bits, offset, payload.len() as u8, parcel.map_or(0, |it| it + 1)]);
         report.details.store(pack(completion.slid.0.into(), small), Relaxed);
         report.timestamp.store(completion.timestamp, Relaxed);
         let codes = [completion.status as u8, completion.opcode as u8, completion.flags.bits(), completion.sl];
@@ -292,7 +303,7 @@ impl ReceiveQueue {
         let (byte_len, immediate) = unpack(report.length_and_immediate.load(Relaxed));
         let (qpn, source_qpn) = unpack(report.qpns.load(Relaxed));
         let (slid, small) = unpack(report.details.load(Relaxed));
-        let [dlid_path_bits, offset, length, _] = small.to_le_bytes();
+        let [dlid_path_bits, offset, length, parcel] = small.to_le_bytes();
         let completion = Completion {
             wr_id: 0,
             status: WcStatus::from_code(status.into()).unwrap_or(WcStatus::General),
@@ -313,7 +324,12 @@ impl ReceiveQueue {
             stranger: None,
             vendor_err: 0,
         };
-        Some(Outcome::Completed { completion, offset, length: length.min(SCATTER_MAX as u8) })
+        Some(Outcome::Completed {
+            completion,
+            offset,
+            length: length.min(SCATTER_MAX as u8),
+            parcel: parcel.checked_sub(1),
+        })
     }
 
     /// The first `length` bytes of the payload that rode in a completion.

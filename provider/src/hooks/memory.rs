@@ -1,4 +1,4 @@
-//! The calls by which a program gives memory up. While no region is registered, each only passes its call on.
+//! The calls by which a program gives memory up, or its rights to it. While no region is registered, each only passes its call on.
 
 use std::ffi::{c_int, c_void};
 
@@ -24,6 +24,12 @@ super::interpose! {
         }
         let old = Span { address: address as u64, length: length as u64 };
         unmapping::mremap(old, new_length as u64, (flags & libc::MREMAP_FIXED != 0).then_some(target as u64), call)
+    };
+    fn mprotect(address: *mut c_void, length: usize, rights: c_int) -> c_int = |next| {
+        if unmapping::is_watched() {
+            unmapping::protect(address as u64, length as u64, rights);
+        }
+        next(address, length, rights)
     };
     fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int = |next| {
         let call = || next(address, length, advice);

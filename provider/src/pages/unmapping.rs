@@ -153,3 +153,10 @@ pub unsafe fn move_break<T: PartialEq>(old: u64, new: u64, failure: T, call: imp
     // SAFETY: the call gives the range up.
     unsafe { losing(released, Loss::Unmapped, Some(failure), call) }
 }
+
+/// Hears of an `mprotect`, which may be in a signal handler.
+pub fn protect(address: u64, length: u64, rights: c_int) {
+    if rights & libc::PROT_WRITE == 0 && SUMMARY.may_overlap(pages(address, length)) {
+        fabric::shm::note_guarded_memory();
+    }
+}

@@ -20,9 +20,8 @@ pub struct Ece {
     comp_mask: u32,
 }
 
-fn vendor(client: &Context, ece: &Ece) -> Result<u32, VerbError> {
+fn vendor(client: &Context) -> Result<u32, VerbError> {
     client.need(Features::ECE)?;
-    require!(ece.comp_mask == 0, EINVAL, "comp_mask {:#x} has unknown bits", ece.comp_mask);
     Ok(client.pci_vendor().into())
 }
 
@@ -35,8 +34,7 @@ pub unsafe extern "C" fn query_ece(qp: *mut ibv_qp, ece: *mut Ece) -> c_int {
             return libc::EOPNOTSUPP;
         }
         call::status((*qp).context, Verb::QueryQp, Some(Handle((*qp).handle)), |client| {
-            *ece =
-                Ece { vendor_id: vendor(client, &*ece)?, options: object::state(qp).ece.load(Relaxed), comp_mask: 0 };
+            *ece = Ece { vendor_id: vendor(client)?, options: object::state(qp).ece.load(Relaxed), comp_mask: 0 };
             Ok(())
         })
     }
@@ -46,7 +44,8 @@ pub unsafe extern "C" fn set_ece(qp: *mut ibv_qp, ece: *mut Ece) -> c_int {
     // SAFETY: `qp` is a live object of this driver; the caller lends `ece` for the call.
     unsafe {
         call::status((*qp).context, Verb::ModifyQp, Some(Handle((*qp).handle)), |client| {
-            let (asked, own) = ((*ece).vendor_id, vendor(client, &*ece)?);
+            let (asked, own) = ((*ece).vendor_id, vendor(client)?);
+            require!((*ece).comp_mask == 0, EINVAL, "comp_mask {:#x} has unknown bits", (*ece).comp_mask);
             require!(asked == own, EINVAL, "the options are vendor {asked:#x}'s, and this device is {own:#x}'s");
             object::state(qp).ece.store((*ece).options, Relaxed);
             Ok(())

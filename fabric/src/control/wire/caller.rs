@@ -5,8 +5,9 @@
 //! replies and need no lock, and the connection itself is readable only when the supervisor signals an event on it.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -26,6 +27,13 @@ const SLOT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The mailbox of the fabric that this process has opened a device file of.
 static MAILBOX: OnceLock<Mailbox> = OnceLock::new();
+/// That fabric's directory. A process that opens files of a second one can't tell whose a connection is.
+static HOME: OnceLock<PathBuf> = OnceLock::new();
+static HAS_STRAYED: AtomicBool = AtomicBool::new(false);
+
+fn mailbox() -> Option<&'static Mailbox> {
+    MAILBOX.get().filter(|_| !HAS_STRAYED.load(Relaxed))
+}
 
 type Answer = Result<Reply, VerbError>;
 
@@ -116,17 +124,16 @@ pub fn call(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, Verb
     match by_socket(connection, request, &[]) {
         Ok((answer, _)) => answer,
         Err(Failure::Broken(error)) => Err(error),
-        Err(Failure::Unserved(error)) => MAILBOX
-            .get()
-            .and_then(|mailbox| by_mailbox(connection, request, mailbox, SLOT_PATIENCE))
-            .unwrap_or(Err(error)),
+        Err(Failure::Unserved(error)) => {
+            mailbox().and_then(|mailbox| by_mailbox(connection, request, mailbox, SLOT_PATIENCE)).unwrap_or(Err(error))
+        }
     }
 }
 
-/// As [`call`], and faster, for a request whose reply is short and comes at once.
+/// As [`call`], and faster, for a request whose reply brings no descriptor.
 pub fn call_briefly(connection: BorrowedFd<'_>, request: &Request) -> Result<Reply, VerbError> {
     let _uncancellable = Uncancellable::new();
-    let answer = MAILBOX.get().and_then(|mailbox| by_mailbox(connection, request, mailbox, Duration::ZERO));
+    let answer = mailbox().and_then(|mailbox| by_mailbox(connection, request, mailbox, Duration::ZERO));
     answer.unwrap_or_else(|| call(connection, request))
 }
 
@@ -172,6 +179,7 @@ impl Connection {
         connect(SOCKET_NAME).or_else(with_pass).map_err(unreachable)?;
         if kind != FileKind::Admin {
             crash::report_to(directory);
+            HAS_STRAYED.fetch_or(HOME.get_or_init(|| directory.into()) != directory, Relaxed);
         }
         let hello = Request::Hello { build: BUILD_ID.into(), kind, node: node.into() };
         let (_, mut descriptors) = call_with(fd.as_fd(), &hello, &[])?;

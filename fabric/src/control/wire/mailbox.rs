@@ -1,8 +1,7 @@
 //! Replies that need no descriptor at either end.
 //!
-//! A reply usually comes over a fresh socket. On Linux most verbs work in a process that has no descriptor left, so
-//! when the caller or the supervisor has none, the reply comes through a slot of shared memory instead. A fabric has
-//! one mailbox, which a process maps when it first opens a device file.
+//! A slot of shared memory is faster than a fresh socket, and on Linux most verbs work in a process that has no
+//! descriptor left. A fabric has one mailbox, which a process maps when it first opens a device file.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -16,7 +16,7 @@ use crate::emulator::grace::{User, Wait};
 use crate::engine::{InboxSpec, ReadRules, Side};
 use crate::ids::{Handle, QpId};
 use crate::network::Network;
-use crate::shm::{Allocator, Arena, Block, ContextId, Header, Memory, MemorySpec};
+use crate::shm::{Allocator, Arena, Block, ContextId, Memory, MemorySpec, Parcels};
 use crate::survey::WaitingDestroy;
 use crate::topology::{DeviceId, Dialect, Limits, Link};
 use crate::verbs::{Access, AsyncEvent};
@@ -136,7 +136,7 @@ impl Objects {
         let Opening { device, pid, memory: (file, spec), events } = opening;
         let memory = check_memory(file, spec)?;
         let (arena, mut allocator) = (Arena::create()?, Allocator::default());
-        allocator.allocate(&arena, size_of::<Header>() as u64)?;
+        allocator.allocate(&arena, Parcels::END)?;
         let model = network.topology().device(device);
 
         self.last_context += 1;

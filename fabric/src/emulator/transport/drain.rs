@@ -186,7 +186,7 @@ impl Turn<'_> {
                 break;
             };
             if inbox.queue.claim(claim, ContextId::KERNEL) {
-                self.queues.engine.finish_receive(&inbox, claim, flushed, (0, &[]), true);
+                self.queues.engine.finish_receive(&inbox, claim, flushed, crate::shm::Cargo::default(), true);
                 self.record_receive(qp_id, &cause);
                 self.hear_engine();
             }
