@@ -180,7 +180,12 @@ class Fabric:
             "pcap": self.pcap,
             "timeout": None if options.timeout is None else f"{round(options.timeout * 1000)}ms",
         }
-        switches = {"explain": True, "strict": options.strict, "chaos": options.chaos, "no-cm-grace": options.no_cm_grace}
+        switches = {
+            "explain": True,
+            "strict": options.strict,
+            "chaos": options.chaos,
+            "no-cm-grace": options.no_cm_grace,
+        }
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
         return flags + [f"--{name}" for name, on in switches.items() if on]
 

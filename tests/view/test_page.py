@@ -21,7 +21,9 @@ def browser():
     options.binary_location = str(PROGRAMS / "FirefoxApp/firefox")
     options.add_argument("-headless")
     environment = {**os.environ, "LD_LIBRARY_PATH": str(PROGRAMS.parent / "lib")}
-    with webdriver.Firefox(options, webdriver.FirefoxService(str(PROGRAMS / "geckodriver"), env=environment)) as firefox:
+    with webdriver.Firefox(
+        options, webdriver.FirefoxService(str(PROGRAMS / "geckodriver"), env=environment)
+    ) as firefox:
         firefox.set_window_size(1300, 900)
         yield firefox
 
