@@ -54,3 +54,11 @@ fn an_unreadable_xrc_file_from_one_run_does_not_reach_the_next() {
         fabric.pair(&server, Listening::Tcp(18515), &format!("{command} node1")).assert_success();
     }
 }
+
+#[test]
+fn latency_tests_pass_when_they_sleep_on_events() {
+    for command in ["ib_send_lat -F -e -s 8 -n 5000", "ib_read_lat -F -e -s 8 -n 5000"] {
+        let outcome = Fabric::new("ib-pair").pair(command, Listening::Tcp(18515), &format!("{command} node1"));
+        outcome.assert_success().assert_bytes_crossed("node1", "node2", 8 * 5000);
+    }
+}

@@ -29,6 +29,13 @@ fn each_misuse_works_by_luck_fails_under_strict_and_passes_once_mended() {
 }
 
 #[test]
+fn an_unsignalled_buffer_is_followed_through_switches_too() {
+    let fabric = Fabric::new("fat-tree").flags(&["--strict"]).client_with("mistakes", "cc", &["rig.c", "-libverbs"]);
+    fabric.script("mistakes --only lawful_reuse").assert_success().assert_not_printed("fakeverbs:");
+    fabric.script("mistakes --only changed_unsignalled_buffer").assert_code(1).assert_printed("which is unsignalled");
+}
+
+#[test]
 fn leaks_are_warnings_that_do_not_fail_the_run() {
     let outcome = with_mistakes(&["--strict"]).script("mistakes --only leak");
     outcome

@@ -51,9 +51,7 @@ pub struct Frame<'a> {
 impl CallSite {
     /// The caller's stack.
     pub fn here() -> Self {
-        let mut frames = String::new();
-        let _ = write_frames(&mut frames);
-        Self(frames)
+        Stack::walk().site()
     }
 
     /// The caller's stack if the fabric wants it.
@@ -80,7 +78,7 @@ impl fmt::Display for CallSite {
 /// Writes what `CallSite::here()` would print. It allocates nothing, so a signal handler can call it.
 pub fn write_here(out: &mut dyn Write) -> fmt::Result {
     out.write_char(OPEN)?;
-    write_frames(out)?;
+    write_frames(&Stack::walk(), out)?;
     out.write_char(CLOSE)
 }
 
@@ -104,7 +102,7 @@ pub fn expand(text: &str, mut describe: impl FnMut(&[Frame<'_>]) -> String) -> S
 
 /// The addresses of a stack. There is room for the frames that will be left out.
 #[repr(C)]
-struct Stack {
+pub struct Stack {
     addresses: [usize; 64],
     depth: usize,
 }
@@ -115,7 +113,15 @@ unsafe extern "C" {
 }
 
 impl Stack {
-    fn walk() -> Self {
+    /// Names the frames, which takes longer than finding them. One in a library that is gone by now is left out.
+    pub fn site(&self) -> CallSite {
+        let mut frames = String::new();
+        let _ = write_frames(self, &mut frames);
+        CallSite(frames)
+    }
+
+    /// The caller's.
+    pub fn walk() -> Self {
         extern "C" fn each(frame: *mut c_void, stack: &mut Stack) -> c_int {
             const GO_ON: c_int = 0;
             const STOP: c_int = 5;
@@ -143,7 +149,7 @@ struct Module<'a> {
 }
 
 impl<'a> Module<'a> {
-    /// The file that holds a frame of this thread. It stays loaded while that frame is on the stack.
+    /// The file that holds a frame.
     fn of(address: &'a usize) -> Option<Self> {
         unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
             // SAFETY: the loader passes a valid entry, with its headers and name, and the pointer that it was given.
@@ -185,8 +191,7 @@ impl<'a> Module<'a> {
 }
 
 /// A frame in the same file as the one before it leaves the path out.
-fn write_frames(out: &mut dyn Write) -> fmt::Result {
-    let stack = Stack::walk();
+fn write_frames(stack: &Stack, out: &mut dyn Write) -> fmt::Result {
     let frames = stack.addresses[..stack.depth].iter().filter_map(|address| Some((Module::of(address)?, address)));
     let (mut last, mut path_bytes) = (None, 0);
     for (module, address) in frames.filter(|(module, _)| !module.is_plumbing()).take(MAX_FRAMES) {

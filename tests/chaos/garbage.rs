@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io::IoSlice, thread};
 
-use fabric::address::{AddressVector, Gid, Lid, Qpn};
+use fabric::address::{AddressVector, Gid, Key, Lid, Qpn};
 use fabric::control::{
     Call, Connection, CqId, Doorbell, FileKind, Handle, Kind, MrId, NewCq, NewQp, NewSrq, PdId, QpId, QueueId, Range,
     Reply, Request, SrqId, XrcdId, call_with, wire,
@@ -150,7 +150,7 @@ impl Client<'_> {
             24 | 25 => (Request::Resolve(qp, Destination { path: PathId(1), number: qpn.0 }), kind),
             26 => (Request::Attach(ContextId(self.random.u32(..6))), kind),
             27 => (Request::Posted(QpId(any.0)), kind),
-            28 => (Request::Polled(vec![(QpId(any.0), 1)]), kind),
+            28 => (Request::Map(ContextId(self.random.u32(..6)), Key(self.random.u32(..))), kind),
             29 => ring(Doorbell::Send(QpId(any.0))),
             30 => ring(Doorbell::Receive(if kind == Kind::Srq {
                 QueueId::Srq(SrqId(any.0))

@@ -42,3 +42,11 @@ fn registration_caches_find_libcs_own_calls_on_a_node_and_in_quiet_mode() {
     with_cases(&[]).script(case).assert_success();
     with_cases(&[]).outside(&format!("fakeverbs quiet -- {case}")).assert_success();
 }
+
+#[test]
+fn shared_files_are_mapped_safely_and_lists_keep_their_order() {
+    for isolation in ISOLATIONS {
+        let fabric = Fabric::new("ib-pair").client_with("shared_files", "cc", &["rig.c", "-libverbs", "-pthread"]);
+        fabric.isolation(isolation).script("shared_files").assert_success();
+    }
+}

@@ -9,7 +9,7 @@ use super::receive::Receiver;
 use super::send::Requester;
 use super::{Context, idle, lock, unmappable};
 use crate::address::Key;
-use crate::control::{self, Call, CqId, Doorbell, Kind, NewCq, Reply, Request};
+use crate::control::{Call, CqId, Doorbell, Kind, NewCq, Reply};
 use crate::engine::News;
 use crate::shm::{Arming, CompletionRing, Entry, Hint, Memory, Pushed, Tag};
 use crate::verbs::{Completion, Verb};
@@ -32,6 +32,8 @@ struct Consumer {
     expected: Hint,
     /// Under `--chaos`.
     dice: Option<fastrand::Rng>,
+    /// Whether the program has taken an event, and has neither polled nor armed since.
+    is_just_woken: bool,
 }
 
 impl Consumer {
@@ -52,6 +54,10 @@ impl Consumer {
     #[inline]
     fn is_empty(&self) -> bool {
         self.held.is_empty() && self.ring.at(self.read).is_none()
+    }
+
+    fn has_more_than(&self, count: usize) -> bool {
+        count.checked_sub(self.held.len()).is_none_or(|more| self.ring.at(self.read + more as u64).is_some())
     }
 
     #[inline]
@@ -123,6 +129,7 @@ impl CompletionQueue {
             members: FxHashMap::default(),
             expected: Hint::NONE,
             dice: context.opened.chaos.map(|seed| fastrand::Rng::with_seed(seed ^ u64::from(spec.handle.0) << 32)),
+            is_just_woken: false,
         });
         Ok(Arc::new(Self { handle: spec.handle, context: Arc::clone(context), consumer }))
     }
@@ -137,6 +144,7 @@ impl CompletionQueue {
     pub fn poll(&self, limit: usize, each: impl FnMut(usize, &Completion)) -> Result<usize, VerbError> {
         let mut consumer = lock(&self.consumer);
         consumer.expected.follow();
+        consumer.is_just_woken = false;
         if consumer.is_empty() {
             let is_asked = consumer.ring.take_question();
             drop(consumer);
@@ -153,22 +161,16 @@ impl CompletionQueue {
             }
         }
         idle::reset();
-        let is_watched = self.context.announce(Verb::PollCq, self.handle)?;
-        if is_watched || consumer.dice.is_some() || self.context.is_efa() {
-            return Ok(self.poll_slowly(&mut consumer, is_watched, limit, each));
+        self.context.announce(Verb::PollCq, self.handle)?;
+        if self.context.opened.strict || consumer.dice.is_some() || self.context.is_efa() {
+            return Ok(self.poll_slowly(&mut consumer, limit, each));
         }
         Ok(consumer.take(limit, each, |_| {}))
     }
 
     #[inline(never)]
-    fn poll_slowly(
-        &self,
-        consumer: &mut Consumer,
-        is_watched: bool,
-        limit: usize,
-        mut each: impl FnMut(usize, &Completion),
-    ) -> usize {
-        let (mut sends, mut dice) = (Vec::new(), consumer.dice.as_mut().map(fastrand::Rng::fork));
+    fn poll_slowly(&self, consumer: &mut Consumer, limit: usize, mut each: impl FnMut(usize, &Completion)) -> usize {
+        let mut dice = consumer.dice.as_mut().map(fastrand::Rng::fork);
         let comes_back_short = dice.as_mut().is_some_and(fastrand::Rng::bool);
         let spoiled = |index, completion: &Completion| {
             // EFA fills in every field, and libfabric reads them after a failure too.
@@ -179,24 +181,26 @@ impl CompletionQueue {
             dice.iter_mut().for_each(|dice| completion.spoil(dice));
             each(index, &completion);
         };
-        let count = consumer.take(if comes_back_short { limit.min(1) } else { limit }, spoiled, |member| {
-            if let (Member::Send(requester), true) = (member, is_watched) {
-                sends.push((requester.handle, requester.sender.queue.retired()));
+        consumer.take(if comes_back_short { limit.min(1) } else { limit }, spoiled, |member| {
+            if let Member::Send(requester) = member {
+                requester.audit_polled(&self.context);
             }
-        });
-        if !sends.is_empty() {
-            let _ = control::call(self.context.connection(), &Request::Polled(sends));
-        }
-        count
+        })
     }
 
-    /// Asks for an event at the next completion. To a ConnectX that is the first one not polled yet, even if it has
-    /// arrived already: UCX polls, arms and then sleeps.
+    /// The program has taken one of this queue's events.
+    pub fn note_event(&self) {
+        lock(&self.consumer).is_just_woken = true;
+    }
+
+    /// Asks for an event at the next completion. To a ConnectX that may be one that has arrived already: UCX polls, arms
+    /// and then sleeps. It is not the one that raised the last event: perftest takes an event, arms and then polls.
     pub fn arm(&self, arming: Arming) -> Result<(), VerbError> {
         self.context.announce(Verb::ReqNotifyCq, self.handle)?;
-        let consumer = lock(&self.consumer);
+        let mut consumer = lock(&self.consumer);
         consumer.ring.trigger().arm(arming);
-        if !consumer.is_empty() && consumer.ring.trigger().fire(false, self.context.side.id) {
+        let reported = usize::from(std::mem::take(&mut consumer.is_just_woken));
+        if consumer.has_more_than(reported) && consumer.ring.trigger().fire(false, self.context.side.id) {
             return self.context.ring(Doorbell::News(News::Pushed(self.handle, Pushed::Notify)));
         }
         Ok(())

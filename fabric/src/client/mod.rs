@@ -1,5 +1,6 @@
 //! A process's side of an open device: it posts and polls by itself, and asks the kernel for the rest.
 
+mod audit;
 mod cq;
 mod efa;
 mod idle;

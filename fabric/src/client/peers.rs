@@ -1,5 +1,6 @@
 //! The other contexts that this one has routes to.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -7,9 +8,10 @@ use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 
 use super::{Context, lock};
+use crate::address::Key;
 use crate::control::{self, QpId, Reply, Request, wire};
 use crate::engine::{Regions, Route, RouteSpec, Side};
-use crate::shm::{Arena, ContextId, Memory, MemorySpec};
+use crate::shm::{Arena, ContextId, Memory, MemorySpec, ShareId, View};
 use crate::verbs::Destination;
 
 /// The peers that this process holds descriptors of, two each.
@@ -32,7 +34,10 @@ pub struct OpenRoute {
 }
 
 #[derive(Default)]
-pub struct Peers(FxHashMap<(ContextId, MemorySpec), Weak<Attachment>>);
+pub struct Peers {
+    attached: FxHashMap<(ContextId, MemorySpec), Weak<Attachment>>,
+    views: FxHashMap<ShareId, Weak<View>>,
+}
 
 impl Context {
     /// The route for a QP's requests. Without one, for whatever reason, the kernel executes them.
@@ -47,10 +52,28 @@ impl Context {
         Some(Box::new(OpenRoute { route, regions: Regions::default(), _attachment: attachment }))
     }
 
+    /// A view of the region behind a peer's key. QPs that use one region share its view.
+    #[cold]
+    pub(super) fn map_region(&self, peer: ContextId, key: Key) -> Option<Arc<View>> {
+        let _uncancellable = wire::Uncancellable::new();
+        let answer = control::call_with(self.connection(), &Request::Map(peer, key), &[]);
+        let Ok((Reply::Share(spec), descriptors)) = answer else { return None };
+        let views = &mut lock(&self.peers).views;
+        if let Some(view) = views.get(&spec.id).and_then(Weak::upgrade) {
+            return Some(view);
+        }
+        let view = Arc::new(View::open(descriptors.first()?.as_fd(), spec)?);
+        if views.len() == views.capacity() {
+            views.retain(|_, view| view.strong_count() != 0);
+        }
+        views.insert(spec.id, Arc::downgrade(&view));
+        Some(view)
+    }
+
     fn attach(&self, spec: &RouteSpec) -> Option<Arc<Attachment>> {
         let mut peers = lock(&self.peers);
         let name = (spec.peer, spec.peer_memory);
-        if let Some(attachment) = peers.0.get(&name).and_then(Weak::upgrade) {
+        if let Some(attachment) = peers.attached.get(&name).and_then(Weak::upgrade) {
             return Some(attachment);
         }
         // Most of the process's descriptors stay its own.
@@ -62,10 +85,10 @@ impl Context {
         let side = Side::new(spec.peer, Arena::new(arena), Some(Memory::new(memory, spec.peer_memory)))?;
         ATTACHED.fetch_add(1, Relaxed);
         let attachment = Arc::new(Attachment(Arc::new(side)));
-        if peers.0.len() == peers.0.capacity() {
-            peers.0.retain(|_, attachment| attachment.strong_count() != 0);
+        if peers.attached.len() == peers.attached.capacity() {
+            peers.attached.retain(|_, attachment| attachment.strong_count() != 0);
         }
-        peers.0.insert(name, Arc::downgrade(&attachment));
+        peers.attached.insert(name, Arc::downgrade(&attachment));
         Some(attachment)
     }
 }

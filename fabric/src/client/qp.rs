@@ -104,6 +104,7 @@ impl QueuePair {
             gate,
             poster: Mutex::new(Poster::new(context)),
             has_been_ready: AtomicBool::new(false),
+            audit: context.opened.strict.then(Box::default),
         });
         self.memberships.push(Membership::new(send_cq, tags.0, Member::Send(Arc::clone(&requester))));
         self.requester = Some(requester);

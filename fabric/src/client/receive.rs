@@ -1,6 +1,6 @@
 //! The owner's side of receive queues.
 
-use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,7 +9,7 @@ use super::cq::Member;
 use super::{CompletionQueue, Context, OwnedTag, loans, lock, unmappable};
 use crate::address::Key;
 use crate::control::{Call, CqId, Doorbell, Id, Kind, NewSrq, QueueId, Reply, SrqId};
-use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span, has_guarded_memory};
+use crate::shm::{Claim, Entry, Gate, Hint, Memory, Outcome, ReceiveQueue, RqSpec, Span};
 use crate::verbs::{Completion, QpState, Sge, Verb};
 use crate::{VerbError, expect_reply, require, verb_error};
 
@@ -152,8 +152,7 @@ impl Receiver {
     /// Copies a parcel's contents to their place in a receive's first buffer.
     #[inline(never)]
     fn unpack(&self, source: Span, buffer: Span, offset: u8) {
-        // Once pinned pages have left their addresses, the buffer's may be among them.
-        if has_guarded_memory() || self.context.moves.load(Relaxed) != 0 {
+        if !self.context.has_plain_memory() {
             scatter_through(&self.context.own_memory(), source, buffer, offset);
         } else {
             // SAFETY: the parcel is this queue's until it is freed. The program posted the buffer, the sender found it

@@ -1,5 +1,6 @@
 //! Memory registration.
 
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
@@ -10,7 +11,7 @@ use crate::address::Key;
 use crate::control::{self, Call, DmId, Doorbell, Id, Keyed, Kind, MrId, PdId, Range, Reply, Request};
 use crate::engine::KeyFault;
 use crate::pins::PageNews;
-use crate::shm::{Canary, Denial, Memory};
+use crate::shm::{Canary, Denial, Memory, has_guarded_memory};
 use crate::verbs::{Access, Sge};
 use crate::{VerbError, expect_reply};
 
@@ -29,6 +30,12 @@ impl Context {
     ) -> Result<Keyed, VerbError> {
         self.follow_fork()?;
         expect_reply!(self.call(Call::RegMr { pd, range, access, dm })?, Reply::Keyed)
+    }
+
+    /// Lets peers map a region, which starts at `offset` of a file in memory. If that fails, they make system calls.
+    pub fn share(&self, mr: Keyed, file: BorrowedFd<'_>, id: (u64, u64), offset: u64) {
+        let request = Request::Share { mr: MrId::of(mr.handle), file: id, offset };
+        let _ = control::call_with(self.connection(), &request, &[file]);
     }
 
     /// Changes a region.
@@ -113,6 +120,12 @@ impl Context {
         let cqs: FxHashMap<_, _> = cqs.map(|cq| (cq.handle, cq)).collect();
         let memory = self.own_memory();
         cqs.values().for_each(|cq| cq.settle(key, &memory));
+    }
+
+    /// Whether registered memory is sure to be where it was registered, and open to this process's own loads and stores.
+    #[inline]
+    pub(super) fn has_plain_memory(&self) -> bool {
+        !has_guarded_memory() && self.moves.load(Relaxed) == 0
     }
 
     pub(super) fn own_memory(&self) -> Arc<Memory> {

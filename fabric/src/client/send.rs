@@ -1,16 +1,18 @@
 //! The owner's side of a send queue: it posts, and executes what it can at once.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 
+use super::audit::Audit;
 use super::peers::OpenRoute;
 use super::{Context, efa, idle, loans, lock};
 use crate::address::Qpn;
 use crate::control::{self, Doorbell, QpId, Request, wire};
 use crate::engine::{Engine, Route, Sender};
 use crate::shm::{Entry, Gate, Hazard, Posted, Ref, SqSpec};
+use crate::site::Stack;
 use crate::topology::Features;
 use crate::verbs::{Completion, Destination, Opcode, QpState, SendFlags, Sge, Transport, Verb, WcStatus, Work};
 use crate::{VerbError, require};
@@ -29,6 +31,8 @@ pub struct Requester {
     pub poster: Mutex<Poster>,
     /// Whether the program has moved it to RTS since it was last in RESET.
     pub has_been_ready: AtomicBool,
+    /// Under `--strict`.
+    pub audit: Option<Box<Mutex<Audit>>>,
 }
 
 /// What the posting thread works with.
@@ -41,7 +45,8 @@ pub struct Poster {
 }
 
 enum Attempt {
-    Done,
+    /// This many requests were executed.
+    Done(u32),
     Stale,
     ForKernel,
 }
@@ -101,8 +106,8 @@ impl Poster {
                 return false;
             }
             let Some((_, open)) = &mut self.current else { return false };
-            match attempt(&mut self.engine, context, requester, open, &request) {
-                Attempt::Done => position = position.wrapping_add(1),
+            match attempt(&mut self.engine, context, requester, open, &request, end) {
+                Attempt::Done(count) => position = position.wrapping_add(count),
                 Attempt::Stale if stale_routes < 4 => {
                     stale_routes += 1;
                     self.forget_route();
@@ -121,6 +126,7 @@ fn attempt(
     requester: &Requester,
     OpenRoute { route, regions, .. }: &mut OpenRoute,
     request: &Posted<'_>,
+    end: u32,
 ) -> Attempt {
     let sender = &requester.sender;
     let Some(hazard) = sender.side.header.enter(requester.qpn.0, route.spec.peer, route.spec.object) else {
@@ -128,28 +134,41 @@ fn attempt(
     };
     let outcome = if !route.is_current(&context.board, &requester.gate) {
         Attempt::Stale
-    } else if let Some(length) = engine
-        .send_small(sender, route, regions, request, &hazard)
-        .or_else(|| execute(engine, sender, route, request.position, &hazard))
-    {
+    } else if let Some(length) = engine.send_small(sender, route, regions, request, &hazard) {
         engine.complete(sender, &route.send_cq, request, WcStatus::Success, (length, route.spec.packets(length)));
-        Attempt::Done
+        Attempt::Done(1)
     } else {
-        Attempt::ForKernel
+        execute(engine, sender, route, (request.position, end), &hazard).map_or(Attempt::ForKernel, Attempt::Done)
     };
     // Ringing comes before leaving, so that the kernel can tell if a death swallowed an event.
     while let Some(news) = engine.news.pop() {
         let _ = context.ring(Doorbell::News(news));
     }
+    drop(hazard);
+    if let Some(key) = engine.views.take_wish() {
+        context.map_region(route.spec.peer, key).into_iter().for_each(|view| engine.views.add(view));
+    }
     outcome
 }
 
-/// Executes any request, and gives its length. It reads the request anew, so that a small send's stays in registers.
+/// Executes the first of any requests, or more, and gives their count. It reads them anew, so that a small send's
+/// stays in registers.
 #[inline(never)]
-fn execute(engine: &mut Engine, sender: &Sender, route: &Route, position: u32, hazard: &Hazard) -> Option<u64> {
-    let request = sender.queue.read(position);
+fn execute(
+    engine: &mut Engine,
+    sender: &Sender,
+    route: &Route,
+    (first, end): (u32, u32),
+    hazard: &Hazard,
+) -> Option<u32> {
+    if let Some(count) = engine.write_list(sender, route, first, end) {
+        return Some(count);
+    }
+    let request = sender.queue.read(first);
     let length = engine.gather(sender, &request).ok()?;
-    engine.deliver(sender, route, &request.work, Some(hazard)).ok().map(|()| length)
+    engine.deliver(sender, route, &request.work, Some(hazard)).ok()?;
+    engine.complete(sender, &route.send_cq, &request, WcStatus::Success, (length, route.spec.packets(length)));
+    Some(1)
 }
 
 impl Context {
@@ -195,6 +214,14 @@ impl Requester {
         })
     }
 
+    /// The program has just polled one of its completions.
+    pub fn audit_polled(&self, context: &Context) {
+        let finding = self.audit.as_ref().and_then(|audit| lock(audit).poll(context, &self.sender));
+        if let Some(what) = finding.filter(|_| self.gate.state() != QpState::Error) {
+            context.accuse(self.handle, true, what);
+        }
+    }
+
     fn loans(&self) -> loans::Queue {
         loans::Queue::Send(self.handle.into())
     }
@@ -216,6 +243,7 @@ impl Requester {
         self.sender.queue.retire(poster.tail);
         poster.forget_route();
         poster.others.clear();
+        self.audit.iter().for_each(|audit| *lock(audit) = Audit::default());
         loans::end_in(self.loans());
     }
 }
@@ -303,20 +331,43 @@ impl SendBatch<'_> {
     /// Posts the requests.
     #[inline(always)]
     pub fn commit(mut self) -> Result<(), VerbError> {
+        match &self.requester.audit {
+            Some(audit) => self.commit_audited(audit),
+            None => self.release(),
+        }
+    }
+
+    /// Walking the stack takes longer than a small send, so that comes after it.
+    #[inline(never)]
+    fn commit_audited(mut self, audit: &Mutex<Audit>) -> Result<(), VerbError> {
+        let (context, Requester { handle, sender, .. }, first) = (self.context, self.requester, self.poster.tail);
+        for request in (0..self.end.wrapping_sub(first)).map(|step| sender.queue.read(first.wrapping_add(step))) {
+            let finding = lock(audit).post(context, sender, &request);
+            finding.into_iter().for_each(|what| context.accuse(*handle, false, what));
+        }
+        let result = self.release();
+        let stack = Arc::new(Stack::walk());
+        lock(audit).place(&stack);
+        result
+    }
+
+    /// Executes the requests, or has the supervisor do it.
+    #[inline(always)]
+    fn release(&mut self) -> Result<(), VerbError> {
         let (context, requester, queue) = (self.context, self.requester, &self.requester.sender.queue);
         if requester.sender.side.shadows.lends() {
             requester.lend(self.poster.tail, self.end);
         }
         self.poster.tail = self.end;
         queue.publish(self.end);
-        if self.watched {
-            idle::reset();
-            return control::call_briefly(context.connection(), &Request::Posted(requester.handle)).map(drop);
-        }
-        let drained = queue.hold_as_owner().is_some_and(|_held| self.poster.run(context, requester));
+        let drained = !self.watched && queue.hold_as_owner().is_some_and(|_held| self.poster.run(context, requester));
         // Only now, so that the message does not wait for it.
         idle::reset();
-        if drained || queue.set_scheduled(true) {
+        if drained {
+            Ok(())
+        } else if self.watched || requester.audit.is_some() {
+            control::call_briefly(context.connection(), &Request::Posted(requester.handle)).map(drop)
+        } else if queue.set_scheduled(true) {
             Ok(())
         } else {
             context.ring_from_here(Doorbell::Send(requester.handle))

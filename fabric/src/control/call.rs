@@ -235,6 +235,18 @@ pub struct Opened {
     pub pci_vendor: u16,
     /// Under `--chaos`: the seed of the library's own choices.
     pub chaos: Option<u64>,
+    pub strict: bool,
+    /// The first and the end of the board's meters that count this node's packets, unless switches spread those over others.
+    pub node_meters: Option<(u32, u32)>,
+}
+
+/// Misuse of a QP that the library has seen in a call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Accusation {
+    pub qp: QpId,
+    /// Otherwise the call is a post.
+    pub is_poll: bool,
+    pub what: String,
 }
 
 /// A memory region or window.

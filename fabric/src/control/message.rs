@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, Opened, QpId, Queues, Status};
+use super::{
+    Accusation, Addressed, Call, Doorbell, EventCounts, FileId, Handle, Keyed, MrId, Opened, QpId, Queues, Status,
+};
+use crate::address::{Gid, Key};
 use crate::engine::RouteSpec;
 use crate::resources::Resources;
-use crate::shm::{ContextId, CqSpec, MemorySpec};
+use crate::shm::{ContextId, CqSpec, MemorySpec, ShareSpec};
 use crate::survey::Survey;
 use crate::topology::{Device, Node, Topology};
 use crate::verbs::{Destination, QpAttrs};
@@ -57,10 +60,16 @@ pub enum Request {
     Adopt(MemorySpec),
     /// The process with this memory is closing the device. On return nothing writes to its regions any more.
     Close(MemorySpec),
-    /// While `post_send` is watched: the QP has new requests.
+    /// The QP has new requests, and the supervisor wants to see each post.
     Posted(QpId),
-    /// While `poll_cq` is watched: the program has polled each QP's requests before this position.
-    Polled(Vec<(QpId, u32)>),
+    /// A finding of `--strict`.
+    Accuse(Accusation),
+    /// The packets that the connection's node has received, as [`Reply::Count`].
+    Heard,
+    /// A region starts at this offset of a file in memory, which has this device and inode. Carries a path descriptor.
+    Share { mr: MrId, file: (u64, u64), offset: u64 },
+    /// The file behind a key of a context that a route leads to, as [`Reply::Share`] and a path descriptor.
+    Map(ContextId, Key),
     /// The only request that gets no reply, and so carries no socket for one.
     Doorbell(Doorbell),
     /// As [`Reply::Survey`].
@@ -86,12 +95,14 @@ pub enum Reply {
     Opened(Opened),
     Device(Box<Device>),
     Handle(Handle),
-    Gid(crate::address::Gid),
+    Gid(Gid),
     Keyed(Keyed),
     Addressed(Addressed),
     Cq(CqSpec),
     Queues(Queues),
     SrqLimit(u32),
+    Count(u64),
+    Share(ShareSpec),
     QpAttrs(QpAttrs),
     Destroyed(EventCounts),
     Route(Option<Box<RouteSpec>>),

@@ -70,6 +70,8 @@ impl Emulator {
             pci_vendor: self.network.topology().device(device).pci.vendor,
             efa_rdma: context.limits.efa_rdma,
             chaos: self.settings.chaos.then_some(self.settings.seed),
+            strict: self.settings.strict,
+            node_meters: self.network.meters_of(device.node),
         };
         let shared = descriptors.share(context.side.arena.file()).and_then(|()| descriptors.share(&self.board_file));
         shared.inspect_err(|_| _ = self.objects.end_context(id))?;

@@ -104,9 +104,8 @@ impl Emulator {
     pub(super) fn update_watch(&mut self) {
         let traced = [Verb::PostSend, Verb::PostRecv, Verb::PostSrqRecv, Verb::ReqNotifyCq, Verb::AdviseMr];
         let traced = traced.into_iter().filter(|_| self.settings.trace);
-        let audited = [Verb::PostSend, Verb::PollCq].into_iter().filter(|_| self.settings.strict);
         // Without chaos a captured request is done when its post returns, as any other is.
         let captured = (self.settings.pcap && !self.settings.chaos).then_some(Verb::PostSend);
-        self.board.watch(self.faults.rules.watched().chain(traced).chain(audited).chain(captured).collect());
+        self.board.watch(self.faults.rules.watched().chain(traced).chain(captured).collect());
     }
 }

@@ -8,7 +8,7 @@ use super::grace::Wait;
 use super::journal::Subject;
 use super::{Deferred, Emulator};
 use crate::cm::{Action, Command};
-use crate::control::{Call, Doorbell, FileId, FileKind, Reply, Request};
+use crate::control::{Accusation, Call, Doorbell, FileId, FileKind, Reply, Request};
 use crate::engine::News;
 use crate::fault::CmCall;
 use crate::ids::{ContextId, QpId};
@@ -102,8 +102,8 @@ impl Emulator {
     fn serve_request(&mut self, Delivery { file, ticket, request, site, descriptors }: Delivery) {
         let pid = self.files.get(file).map_or(0, |file| file.peer.pid);
         let done = match request {
-            Request::Posted(_) => "posted",
-            Request::Polled(_) => "polled",
+            Request::Accuse(Accusation { is_poll: true, .. }) => "polled",
+            Request::Posted(_) | Request::Accuse(_) => "posted",
             _ => "called",
         };
         let _call = self.journal.sites().during(pid, done, site);
@@ -165,6 +165,18 @@ impl Emulator {
                 return now(Reply::Route(self.objects.route_for_owner(&self.network, qp, destination).map(Box::new)));
             }
             Request::Attach(peer) => self.objects.attach(self.files.context_of(file)?, peer, descriptors)?,
+            Request::Share { mr, file: id, offset } => {
+                self.environment.check_descriptors()?;
+                self.objects.share(self.files.context_of(file)?, mr, (id, descriptors.take()?), offset)?;
+            }
+            Request::Map(peer, key) => {
+                return now(Reply::Share(self.objects.lend_share(
+                    self.files.context_of(file)?,
+                    peer,
+                    key,
+                    descriptors,
+                )?));
+            }
             Request::Adopt(memory) => self.objects.adopt(self.files.context_of(file)?, memory, descriptors.take()?)?,
             Request::Close(memory) => self.close_device(file, memory)?,
             Request::Posted(qp) => {
@@ -172,11 +184,13 @@ impl Emulator {
                 self.note_post(context, qp, u32::MAX);
                 self.doorbell(file, Doorbell::Send(qp));
             }
-            Request::Polled(queues) => {
-                let context = self.files.context_of(file)?;
-                for (qp, end) in queues.into_iter().filter(|(qp, _)| self.objects.owner(*qp) == Some(context)) {
-                    self.strict.audit_polled(&self.objects, &self.network, qp, end);
-                }
+            Request::Accuse(Accusation { qp, what, .. }) => {
+                self.objects.check(self.files.context_of(file)?, qp)?;
+                self.strict.accuse(self.objects.subject(qp), &what);
+            }
+            Request::Heard => {
+                let ports = self.network.topology().ports_of(node()?);
+                return now(Reply::Count(ports.map(|(port, _)| self.network.traffic(port).rx_packets).sum()));
             }
             Request::Hello { .. } | Request::Cm(_) | Request::Doorbell(_) => {
                 return Err(verb_error!(EINVAL, "the request does not belong on this kind of file"));

@@ -3,7 +3,7 @@
 use super::{KeyFault, Side, Stall};
 use crate::address::{Key, Qpn};
 use crate::ids::{ContextId, PdId};
-use crate::shm::{Denial, Flaw, Span, is_alias};
+use crate::shm::{Denial, Flaw, ShareId, Span, is_alias};
 use crate::verbs::Access;
 
 /// Where a request got a key from.
@@ -33,6 +33,7 @@ pub struct Reached {
     pub span: Span,
     /// Whether it is paged on demand, and so may be unmapped.
     pub paged: bool,
+    pub share: ShareId,
 }
 
 /// A touch of memory that the program would not want touched. It goes ahead, as on a card.
@@ -69,7 +70,7 @@ impl Opener {
         let entry = side.keys().find(key).map_err(fault)?;
         let remote = if let KeyRole::Remote(qpn) = role { Some(qpn) } else { None };
         let span = entry.open(range, needed, pd, remote).map_err(fault)?;
-        let reached = Reached { span, paged: entry.access.contains(Access::ON_DEMAND) };
+        let reached = Reached { span, paged: entry.access.contains(Access::ON_DEMAND), share: entry.share };
         if side.shadows.is_any() || is_alias(span.address) {
             self.inspect(side, touch, reached)?;
         }
@@ -78,7 +79,7 @@ impl Opener {
 
     /// A posting thread leaves a request to the supervisor if there is anything to report, or the pages have moved.
     #[cold]
-    fn inspect(&mut self, side: &Side, touch: Touch, Reached { span, paged }: Reached) -> Result<(), Stall> {
+    fn inspect(&mut self, side: &Side, touch: Touch, Reached { span, paged, .. }: Reached) -> Result<(), Stall> {
         let flaw = match &side.memory {
             Some(memory) if self.is_supervisors || !is_alias(span.address) => memory.inspect(span),
             // SAFETY: the span is pinned memory of this process.

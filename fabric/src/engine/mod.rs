@@ -5,12 +5,14 @@
 
 mod access;
 mod grh;
+mod list;
 mod payload;
 mod pieces;
 mod receive;
 mod route;
 mod small;
 mod stall;
+mod views;
 
 pub use access::{KeyRole, Misuse, Opener, Reached, Touch};
 pub use grh::GrhSpec;
@@ -22,7 +24,9 @@ pub use stall::{KeyFault, Stall};
 
 use crate::address::Psn;
 use crate::ids::{CqId, SrqId};
-use crate::shm::{Board, CompletionRing, ContextId, CopyError, Entry, Hazard, Posted, Pushed, Span};
+use crate::shm::{
+    Board, CompletionRing, ContextId, CopyError, Entry, Hazard, Posted, Pushed, ShareId, Span, Target, View,
+};
 use crate::verbs::{Access, Completion, Opcode, SendFlags, Transport, WcStatus, Work, device_clock};
 
 /// How often a posting thread looks at a word that another is using, before it leaves the request to the kernel.
@@ -46,6 +50,10 @@ pub struct Engine {
     /// The responder's side of the copy.
     remote: Vec<Span>,
     remote_paged: bool,
+    /// The responder's region, if this request may use a view of it.
+    remote_share: ShareId,
+    pub views: views::Views,
+    staged: list::Staged,
     /// What the kernel must hear of. The caller rings these.
     pub news: Vec<News>,
     /// The last receive completion that the kernel's engine made, for its journal.
@@ -65,6 +73,9 @@ impl Engine {
             payload: Payload::default(),
             remote: Vec::new(),
             remote_paged: false,
+            remote_share: ShareId::NONE,
+            views: views::Views::default(),
+            staged: list::Staged::default(),
             news: Vec::new(),
             received: None,
             unpublished: None,
@@ -121,14 +132,13 @@ impl Engine {
             Opcode::SendWithInv if self.is_kernel() => self.send(sender, route, work, hazard),
             Opcode::Write => {
                 self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
-                self.payload
-                    .write_in_order(sender, route.memory(self.remote_paged), &self.remote)
-                    .map_err(Stall::of_remote_copy)
+                self.write_payload(sender, route).map_err(Stall::of_remote_copy)
             }
             Opcode::WriteWithImm => self.write_with_immediate(sender, route, work, hazard),
             Opcode::Read => {
                 self.open_remote(route, work, Access::REMOTE_READ, hazard)?;
-                self.payload.fetch(sender, route.memory(self.remote_paged), &self.remote).map_err(Stall::of_remote_copy)
+                let from = target(route, self.remote_paged, self.views.find(self.remote_share));
+                self.payload.fetch(sender, from, &self.remote).map_err(Stall::of_remote_copy)
             }
             Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => self.atomic(sender, route, work, hazard),
             Opcode::SendWithInv | Opcode::LocalInv | Opcode::BindMw => Err(Stall::KernelOnly),
@@ -150,16 +160,28 @@ impl Engine {
             return Err(Stall::QpAccess(needed));
         }
         self.remote.clear();
+        self.remote_share = ShareId::NONE;
         // The specification has no key or address checked for an empty range, and UCX flushes with one.
         if self.payload.length != 0 {
             let range = Span { address: work.remote_address, length: self.payload.length };
             let touch = Touch { role: KeyRole::Remote(route.spec.qpn), key: work.rkey, range, needed };
-            let Reached { span, paged } = self.opener.open(&route.peer, route.spec.pd, touch)?;
+            let Reached { span, paged, share } = self.opener.open(&route.peer, route.spec.pd, touch)?;
+            if share != ShareId::NONE && !self.is_kernel() && self.payload.is_plain() {
+                self.remote_share = share;
+                self.views.note_use(share, work.rkey);
+            }
             self.remote_paged = paged;
             self.remote.push(span);
             hazard.inspect(|hazard| hazard.narrow(work.rkey));
         }
         Ok(())
+    }
+
+    /// Copies the payload of an RDMA write to `self.remote`.
+    #[inline]
+    fn write_payload(&mut self, sender: &Sender, route: &Route) -> Result<(), CopyError> {
+        let to = target(route, self.remote_paged, self.views.find(self.remote_share));
+        self.payload.write_in_order(sender, to, &self.remote)
     }
 
     fn atomic(&mut self, sender: &Sender, route: &Route, work: &Work, hazard: Option<&Hazard>) -> Result<(), Stall> {
@@ -180,7 +202,8 @@ impl Engine {
         let lock = self.board.word_lock(route.spec.device, self.remote[0].address).ok_or(Stall::Busy)?;
         let attempts = if self.is_kernel() { 1 } else { PATIENCE };
         let _held = (0..attempts).find_map(|_| lock.try_lock(self.id).or_else(spin)).ok_or(Stall::Busy)?;
-        let (memory, [first, second]) = (route.memory(self.remote_paged), work.operands);
+        let memory = target(route, self.remote_paged, self.views.find(self.remote_share));
+        let [first, second] = work.operands;
         let modify = || -> Result<[u8; 8], CopyError> {
             let mut bytes = [0; 8];
             memory.read_into(&mut bytes, &self.remote)?;
@@ -243,6 +266,13 @@ impl Engine {
             news => self.news.push(News::Pushed(cq.spec.handle, news)),
         }
     }
+}
+
+/// The responder's memory. `view` is that of `Engine::remote_share`.
+#[inline]
+fn target<'a>(route: &'a Route, paged: bool, view: Option<&'a View>) -> Target<'a> {
+    // SAFETY: `open_remote` names a share only for a request whose own buffers are plain.
+    unsafe { route.memory(paged).through(view) }
 }
 
 /// One round of a short wait, which finds nothing.

@@ -4,7 +4,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 
 use super::{KeyRole, Opener, Sender, Stall, Touch};
 use crate::address::Key;
-use crate::shm::{CopyError, Posted, Span, Target};
+use crate::shm::{CopyError, Posted, Span, Target, has_guarded_memory};
 use crate::verbs::{Access, MAX_INLINE, Opcode, SendFlags};
 
 /// The kernel reads a payload of up to a datagram's size at once.
@@ -12,7 +12,7 @@ const EAGER: usize = 4096;
 /// It moves longer ones through a buffer of this size.
 const BOUNCE: usize = 256 << 10;
 /// The end of a write that lands in a write of its own, for programs that poll it.
-const TAIL: u64 = 8;
+pub(super) const TAIL: u64 = 8;
 
 /// A request's checked buffers.
 #[derive(Default)]
@@ -97,6 +97,12 @@ impl Payload {
     pub fn restore(&mut self, bytes: &[u8]) {
         self.buffer(bytes.len()).copy_from_slice(bytes);
         (self.length, self.buffered) = (bytes.len() as u64, true);
+    }
+
+    /// Whether a posting thread can reach the request's buffers with its own loads and stores.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        !self.pageable && !has_guarded_memory()
     }
 
     /// The bytes, if they are at hand.

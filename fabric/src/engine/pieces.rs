@@ -30,7 +30,7 @@ impl Engine {
         for sge in list {
             if let Some(part) = wanted.overlap(Span { address: room, length: sge.length.into() }) {
                 let range = Span { address: sge.address.wrapping_add(part.address - room), ..part };
-                let Reached { span, paged } =
+                let Reached { span, paged, .. } =
                     self.opener.open(side, pd, Touch { role, key: Key(sge.lkey), range, needed })?;
                 self.remote.push(span);
                 self.remote_paged |= paged;

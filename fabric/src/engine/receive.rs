@@ -92,7 +92,7 @@ impl Engine {
     ) -> Result<(), Stall> {
         self.open_remote(route, work, Access::REMOTE_WRITE, hazard)?;
         let (claim, ()) = self.take_receive(route, hazard, |_, _| Ok(()))?;
-        if let Err(error) = self.payload.write_in_order(sender, route.memory(self.remote_paged), &self.remote) {
+        if let Err(error) = self.write_payload(sender, route) {
             return Err(self.give_up(route, claim, Stall::of_remote_copy(error)));
         }
         let completion = Self::arrival(route, work, self.payload.length);
@@ -174,7 +174,7 @@ impl Engine {
                 continue;
             }
             let touch = Touch { role: KeyRole::Receive, key, range, needed: Access::LOCAL_WRITE };
-            let Reached { span, paged } = self.opener.open(&route.peer, route.inbox.spec.pd, touch)?;
+            let Reached { span, paged, .. } = self.opener.open(&route.peer, route.inbox.spec.pd, touch)?;
             self.remote_paged |= paged;
             opened.plain = index == 0 && span == range && !paged && !route.peer.shadows.lends();
             opened.only_key = (room == 0).then_some(key);

@@ -7,7 +7,7 @@ use crate::address::Lid;
 use crate::mad::Datagram;
 use crate::shm::{Board, Traffic};
 use crate::subnet::{Meter, Parted, Subnets};
-use crate::topology::{Counter, Counters, End, Node, NodeId, PortId, Topology};
+use crate::topology::{Counter, Counters, DeviceId, End, Node, NodeId, PortId, Topology};
 use crate::verbs::AsyncEvent;
 
 /// What a change to a subnet has done to the hosts.
@@ -37,6 +37,13 @@ impl Network {
             Meter::Port(port) => self.port_index(port),
             Meter::Flow(flow) => self.ports + flow,
         }
+    }
+
+    /// The first and the end of the meters that count all of a node's traffic, if no flow has a meter of its own.
+    pub fn meters_of(&self, node: NodeId) -> Option<(u32, u32)> {
+        let (_, first) = *self.indexes.get(&DeviceId { node, index: 0 }).filter(|_| self.flow_meters == 0)?;
+        let ports: usize = self.topology.node(node).devices.iter().map(|device| device.ports.len()).sum();
+        Some((first, first + ports as u32))
     }
 
     pub fn traffic(&self, port: PortId) -> Traffic {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::atomic::{AtomicU64, fence};
 use super::mapping::{Ref, Shared, pack, unpack};
-use super::{Allocator, Arena, ContextId, Header, Span};
+use super::{Allocator, Arena, ContextId, Header, ShareId, Span};
 use crate::address::{Key, Qpn};
 use crate::ids::PdId;
 use crate::verbs::{Access, Sge};
@@ -21,6 +21,7 @@ struct Slot {
     /// A count of changes with [`VALID`], and the key.
     identity: AtomicU64,
     domain_and_access: AtomicU64,
+    /// The kind above the [`ShareId`], and the QP of a type 2 window.
     kind: AtomicU64,
     iova: AtomicU64,
     length: AtomicU64,
@@ -52,6 +53,8 @@ pub struct KeyEntry {
     pub length: u64,
     /// Where it starts in its process.
     pub address: u64,
+    /// If peers can map its pages.
+    pub share: ShareId,
 }
 
 /// Why a key does not open a range.
@@ -147,11 +150,13 @@ impl KeyTable<'_> {
         let slot = self.slot(key).ok_or(Denial::Unknown)?;
         let identity = slot.identity.load(SeqCst);
         let (pd, access) = unpack(slot.domain_and_access.load(Relaxed));
-        let kind = match unpack(slot.kind.load(Relaxed)) {
-            (0, _) => KeyKind::Region,
-            (1, _) => KeyKind::Window,
-            (_, qpn) => KeyKind::WindowOf(Qpn(qpn)),
+        let (share, qpn) = unpack(slot.kind.load(Relaxed));
+        let kind = match share / ShareId::COUNT {
+            0 => KeyKind::Region,
+            1 => KeyKind::Window,
+            _ => KeyKind::WindowOf(Qpn(qpn)),
         };
+        let share = ShareId(share % ShareId::COUNT);
         let (iova, length, address) = (slot.iova.load(Relaxed), slot.length.load(Relaxed), slot.address.load(Relaxed));
         fence(Acquire);
         let (changes, stored) = unpack(identity);
@@ -159,7 +164,7 @@ impl KeyTable<'_> {
             let is_held = stored == key.0 && key.0 != 0 && changes & VALID == 0;
             return Err(if is_held { Denial::Moving } else { Denial::Unknown });
         }
-        Ok(KeyEntry { key, kind, pd: PdId(pd), access: Access::from_bits_retain(access), iova, length, address })
+        Ok(KeyEntry { key, kind, pd: PdId(pd), access: Access::from_bits_retain(access), iova, length, address, share })
     }
 
     /// Makes room for slot `number`, which is the first unused one. Kernel only.
@@ -196,12 +201,12 @@ impl KeyTable<'_> {
         let Some(slot) = self.slot(entry.key) else { return };
         fence(Release);
         slot.domain_and_access.store(pack(entry.pd.0, entry.access.bits()), Relaxed);
-        let kind = match entry.kind {
-            KeyKind::Region => pack(0, 0),
-            KeyKind::Window => pack(1, 0),
-            KeyKind::WindowOf(qpn) => pack(2, qpn.0),
+        let (kind, qpn) = match entry.kind {
+            KeyKind::Region => (0, 0),
+            KeyKind::Window => (1, 0),
+            KeyKind::WindowOf(qpn) => (2, qpn.0),
         };
-        slot.kind.store(kind, Relaxed);
+        slot.kind.store(pack(kind * ShareId::COUNT + entry.share.0, qpn), Relaxed);
         slot.iova.store(entry.iova, Relaxed);
         slot.length.store(entry.length, Relaxed);
         slot.address.store(entry.address, Relaxed);

@@ -61,8 +61,13 @@ impl Mapping {
         if (nix::sys::stat::fstat(file)?.st_size as u64) < offset + length {
             return Err(Errno::ERANGE);
         }
+        Self::of_any_file(file, offset, length, writable).map(Arc::new)
+    }
+
+    /// Maps part of a file that may be shorter, now or later. Touching what it lacks raises SIGBUS.
+    pub(super) fn of_any_file(file: BorrowedFd<'_>, offset: u64, length: u64, writable: bool) -> nix::Result<Self> {
         let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        Self::map(0, length as usize, protection, libc::MAP_SHARED, file.as_raw_fd(), offset).map(Arc::new)
+        Self::map(0, length as usize, protection, libc::MAP_SHARED, file.as_raw_fd(), offset)
     }
 
     /// Maps private, zeroed memory, at `hint` if that is free.

@@ -9,11 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::atomic::AtomicU64;
 use super::mapping::Mapping;
-use super::{Aliases, Flaw, Shadows, Span, is_alias};
+use super::{Aliases, Flaw, Shadows, Span, View, is_alias};
 use crate::VerbError;
 
 /// From this size on `process_vm_writev` wins back the cost of its guard.
 const DIRECT_FROM: u64 = 4096;
+/// Less than a new image needs to start, and so to map anything where the canary was.
+const FRESH_NS: u64 = 50_000;
 /// One system call moves at most this, which is below the kernel's limit.
 const MAX_CALL: u64 = 1 << 30;
 /// The ranges of one call: a scatter list, a GRH or the last bytes of a write, and the canary.
@@ -109,6 +111,7 @@ pub struct Memory {
     spec: MemorySpec,
     /// Whether `process_vm_readv` is allowed and finds the canary under the pid.
     direct: std::sync::OnceLock<bool>,
+    seen_alive: std::sync::atomic::AtomicU64,
     /// Only the supervisor has any.
     aliases: Mutex<Aliases>,
 }
@@ -118,14 +121,37 @@ pub struct Memory {
 pub struct Target<'a> {
     memory: &'a Memory,
     paged: bool,
+    view: Option<&'a View>,
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    /// Prefers a view of the memory.
+    ///
+    /// # Safety
+    /// With a view, every range of this process that a copy names is open to its own loads and stores.
+    #[inline]
+    pub unsafe fn through(self, view: Option<&'a View>) -> Self {
+        Self { view, ..self }
+    }
+
+    /// # Safety
+    /// When reading, `here` is memory that the caller may overwrite.
+    #[inline]
+    unsafe fn copy(self, direction: Direction, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise, and that made to `through`.
+        unsafe {
+            if self.view.is_some_and(|view| view.copy(direction == Direction::Write, here, there)) {
+                return Ok(());
+            }
+            self.memory.copy(direction, here, there, self.paged)
+        }
+    }
+
     /// Copies this process's `here` to the other's `there`, span by span and in order. Both hold as many bytes.
     #[inline]
     pub fn write(self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
-        // SAFETY: the kernel only reads `here`, and checks that it can.
-        unsafe { self.memory.copy(Direction::Write, here, there, self.paged) }
+        // SAFETY: `here` is only read.
+        unsafe { self.copy(Direction::Write, here, there) }
     }
 
     /// Copies the other process's `there` to this one's `here`. Both hold as many bytes.
@@ -135,7 +161,7 @@ impl Target<'_> {
     #[inline]
     pub unsafe fn read(self, here: &[Span], there: &[Span]) -> Result<(), CopyError> {
         // SAFETY: the caller's promise.
-        unsafe { self.memory.copy(Direction::Read, here, there, self.paged) }
+        unsafe { self.copy(Direction::Read, here, there) }
     }
 
     /// Fills `bytes` from the other process's `there`, which holds as many.
@@ -166,7 +192,7 @@ impl Ranges {
 
 impl Memory {
     pub fn new(file: OwnedFd, spec: MemorySpec) -> Self {
-        Self { file, spec, direct: std::sync::OnceLock::new(), aliases: Mutex::default() }
+        Self { file, spec, direct: std::sync::OnceLock::new(), seen_alive: 0.into(), aliases: Mutex::default() }
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -206,10 +232,19 @@ impl Memory {
         read.is_ok() && u64::from_ne_bytes(value) == self.spec.value
     }
 
+    /// As [`Self::is_alive`], but a yes holds for [`FRESH_NS`].
+    fn was_just_alive(&self) -> bool {
+        let now = crate::verbs::device_clock();
+        if now.wrapping_sub(self.seen_alive.load(Relaxed)) < FRESH_NS {
+            return true;
+        }
+        self.is_alive().then(|| self.seen_alive.store(now, Relaxed)).is_some()
+    }
+
     /// A way in. Pinned pages would ignore their protection, as the file does; pages on demand (`paged`) don't.
     #[inline]
     pub fn target(&self, paged: bool) -> Target<'_> {
-        Target { memory: self, paged }
+        Target { memory: self, paged, view: None }
     }
 
     /// # Safety
@@ -221,7 +256,7 @@ impl Memory {
             return unsafe { self.copy_in_pieces(direction, here, there, paged) };
         }
         let total = Span::total(there);
-        let direct = (paged || total >= DIRECT_FROM) && *self.direct.get_or_init(|| self.probe());
+        let direct = (paged || total >= DIRECT_FROM || there.len() > 2) && *self.direct.get_or_init(|| self.probe());
         // SAFETY: the caller's promise.
         unsafe {
             let done = if direct { self.directly(direction, here, there)? } else { 0 };
@@ -292,7 +327,7 @@ impl Memory {
     unsafe fn directly(&self, direction: Direction, here: &[Span], there: &[Span]) -> Result<u64, CopyError> {
         let (total, mut done, mut scratch) = (Span::total(there), 0, [0; 8]);
         while done < total {
-            if !self.is_alive() {
+            if !self.was_just_alive() {
                 return Err(CopyError::Gone);
             }
             let guard = Span { address: self.spec.canary + 8, length: 8 };

@@ -52,7 +52,16 @@ impl World {
 
     fn region(&self, address: u64) -> KeyEntry {
         let key = self.keys().key(0, 1);
-        KeyEntry { key, kind: KeyKind::Region, pd: PdId(1), access: Access::empty(), iova: address, length: 8, address }
+        KeyEntry {
+            key,
+            kind: KeyKind::Region,
+            pd: PdId(1),
+            access: Access::empty(),
+            iova: address,
+            length: 8,
+            address,
+            share: Default::default(),
+        }
     }
 
     /// Does `work` as a posting thread does: inside a hazard.

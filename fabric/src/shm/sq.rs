@@ -208,6 +208,12 @@ impl SendQueue {
         (0..end.wrapping_sub(first)).map(move |step| self.read(first.wrapping_add(step)))
     }
 
+    /// The requests that the program has not seen end.
+    pub fn unpolled_requests(&self) -> impl Iterator<Item = Posted<'_>> {
+        let (first, (_, end)) = (self.retired(), self.pending());
+        (0..end.wrapping_sub(first).min(self.spec.capacity)).map(move |step| self.read(first.wrapping_add(step)))
+    }
+
     /// The request at `position`. An opcode that was scribbled on reads as an invalidation of no key.
     #[inline(always)]
     pub fn read(&self, position: u32) -> Posted<'_> {

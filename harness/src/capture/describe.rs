@@ -195,7 +195,7 @@ fn verbs_attributes(section: &mut Section, device: &Device, replayed: &topology:
     for (key, value) in [("vendor_id", identity.vendor_id), ("vendor_part_id", identity.vendor_part_id)] {
         section.optional(key, text(key).and_then(spelling::number).filter(|found| *found != u64::from(value)).map(hex));
     }
-    // EFA's limits are those of a transport that is not emulated.
+    // An EFA takes its limits from its model: some are those of SRD, which `ibv_devinfo` doesn't show.
     if text("max_qp").is_none() || replayed.node_type == NodeType::Unspecified {
         return section.note("defaulted: limits, which only `ibv_devinfo -v` shows");
     }

@@ -60,7 +60,7 @@ macro_rules! slot {
 }
 
 /// The public slots into which `verbs_set_ops` copies operations, in every release.
-const PUBLIC_SLOTS: [(Op, isize); 43] = [
+const PUBLIC_SLOTS: [(Op, isize); 44] = [
     (Op::AdviseMr, slot!(advise_mr)),
     (Op::AllocDm, slot!(alloc_dm)),
     (Op::AllocMw, slot!(ops.alloc_mw)),
@@ -70,6 +70,7 @@ const PUBLIC_SLOTS: [(Op, isize); 43] = [
     (Op::AttachMcast, slot!(ops._compat_attach_mcast)),
     (Op::BindMw, slot!(ops.bind_mw)),
     (Op::CloseXrcd, slot!(close_xrcd)),
+    (Op::CqEvent, slot!(ops._compat_cq_event)),
     (Op::CreateAh, slot!(ops._compat_create_ah)),
     (Op::CreateCq, slot!(ops._compat_create_cq)),
     (Op::CreateQp, slot!(ops._compat_create_qp)),

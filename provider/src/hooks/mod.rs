@@ -51,6 +51,7 @@ mod names;
 mod open;
 mod redirect;
 mod sanitizer;
+mod signals;
 mod socket;
 mod stand_in;
 mod stat;

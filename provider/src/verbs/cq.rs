@@ -96,6 +96,16 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
     }
 }
 
+/// `ibv_get_cq_event` calls this for each event that it hands out.
+pub unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
+    // SAFETY: `cq` is a live object of this driver: its destructor waits for the event's acknowledgement.
+    let queue = unsafe { &object::state(cq).queue };
+    let _ = crate::edge::guard(|| {
+        queue.note_event();
+        Ok(())
+    });
+}
+
 /// After an error only `wr_id`, `status`, `qp_num` and `vendor_err` are valid, and a ConnectX leaves the opcode out.
 #[inline]
 fn work_completion(completion: &Completion) -> sys::ibv_wc {

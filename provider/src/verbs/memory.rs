@@ -14,9 +14,10 @@ use fabric::{VerbError, expect_reply, require};
 
 use super::dmabuf::Mapped;
 use super::object::{self, public};
-use super::{call, domain, pinning, post, private};
+use super::{call, domain, pinning, post, private, sharing};
 use crate::edge;
 use crate::pages::Pin;
+use crate::pages::maps::{self, Area};
 use crate::sys::{self, ibv_context, ibv_dm, ibv_mr, ibv_mw, ibv_pd, newer};
 
 pub struct Region {
@@ -28,7 +29,7 @@ pub struct Region {
 
 /// What a new region is of.
 enum Backing {
-    Host,
+    Host(Vec<Area>),
     Device(DmId),
     Dmabuf(Mapped),
 }
@@ -40,13 +41,23 @@ public!(ibv_dm, "device memory", ibv_dm, (Box<[UnsafeCell<u64>]>, usize));
 
 /// A ConnectX copies to and from its memory in units of this.
 const DM_UNIT: u64 = 4;
+/// The rights by which a peer's one-sided requests may come to use a region.
+const REMOTE: Access =
+    Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC).union(Access::MW_BIND);
 
-fn check_pages(client: &Context, range: Range, access: Access) -> Result<(), VerbError> {
+fn areas_of(range: Range) -> Vec<Area> {
+    maps::overlapping(Span { address: range.address, length: range.length }).into_iter().flatten().collect()
+}
+
+/// Checks that a range can be pinned. Gives its mappings if the device or a peer cares what they are.
+fn check_pages(client: &Context, range: Range, access: Access) -> Result<Vec<Area>, VerbError> {
     if access.contains(Access::ON_DEMAND) {
-        return Ok(());
+        return Ok(Vec::new());
     }
     pinning::check(range.address, range.length, access.writes())?;
-    if client.is_mlx5() && access.writes() { pinning::check_not_on_disk(range.address, range.length) } else { Ok(()) }
+    let refuses_disks = client.is_mlx5() && access.writes();
+    let areas = if refuses_disks || access.intersects(REMOTE) { areas_of(range) } else { Vec::new() };
+    if refuses_disks { pinning::check_not_on_disk(&areas).map(|()| areas) } else { Ok(areas) }
 }
 
 fn pin(client: &Arc<Context>, key: Key, range: Range, access: Access) -> Option<Pin> {
@@ -67,7 +78,7 @@ unsafe fn register(
     unsafe {
         let mr = call::create((*pd).context, Verb::RegMr, |client, mr: &mut ibv_mr| {
             let (range, backing) = place(client, access)?;
-            on_device = !matches!(backing, Backing::Host);
+            on_device = !matches!(backing, Backing::Host(_));
             let dm = if let Backing::Device(dm) = backing { Some(dm) } else { None };
             let made = client.register(PdId((*pd).handle), range, access, dm)?;
             let (addr, length) = (if on_device { 0 } else { range.address } as *mut c_void, range.length as usize);
@@ -81,7 +92,14 @@ unsafe fn register(
                 rkey: made.key.0,
             };
             let pin = if on_device { None } else { pin(client, made.key, range, access) };
-            let dmabuf = if let Backing::Dmabuf(mapped) = backing { Some(mapped) } else { None };
+            let (areas, dmabuf) = match backing {
+                Backing::Host(areas) => (areas, None),
+                Backing::Device(_) => (Vec::new(), None),
+                Backing::Dmabuf(mapped) => (areas_of(range), Some(mapped)),
+            };
+            if access.intersects(REMOTE) {
+                sharing::offer(client, made, Span { address: range.address, length: range.length }, &areas);
+            }
             Ok(Mutex::new(Region { access, pin, dmabuf }))
         });
         if !mr.is_null() {
@@ -102,7 +120,7 @@ pub unsafe extern "C" fn reg_mr(
     // SAFETY: `pd` is a live object of this driver; the caller lends `address` for the call.
     unsafe {
         register(pd, access as c_uint, |client, access| {
-            check_pages(client, range, access).map(|()| (range, Backing::Host))
+            check_pages(client, range, access).map(|areas| (range, Backing::Host(areas)))
         })
     }
 }

@@ -21,6 +21,7 @@ mod pinning;
 mod post;
 mod private;
 mod qp;
+mod sharing;
 mod srq;
 mod work_requests;
 

@@ -3,7 +3,8 @@
 use fabric::shm::Span;
 use fabric::{VerbError, require, verb_error};
 
-use crate::pages::{maps, pages_of};
+use crate::pages::maps::{self, Area};
+use crate::pages::pages_of;
 
 /// Up to this size, faulting the pages in is quicker than reading the process's map. Larger ranges stay uncommitted.
 const POPULATE_UP_TO: u64 = 256 << 10;
@@ -44,9 +45,8 @@ pub fn check(address: u64, length: u64, writable: bool) -> Result<(), VerbError>
 }
 
 /// Since 6.5, Linux pins no page for writing that a file system must write back: it could not tell when that changes.
-pub fn check_not_on_disk(address: u64, length: u64) -> Result<(), VerbError> {
-    let areas = maps::overlapping(Span { address, length }).into_iter().flatten();
-    areas.filter(|area| area.shared && area.is_on_disk).try_for_each(|area| {
+pub fn check_not_on_disk(areas: &[Area]) -> Result<(), VerbError> {
+    areas.iter().filter(|area| area.shared && area.is_on_disk()).try_for_each(|area| {
         let start = area.span.address;
         Err(verb_error!(
             EFAULT,

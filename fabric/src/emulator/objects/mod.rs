@@ -14,6 +14,7 @@ mod qp;
 mod regions;
 mod registry;
 mod routing;
+mod shares;
 mod srq;
 mod survey;
 mod users;
@@ -63,6 +64,7 @@ pub struct Objects {
     last_stamp: u64,
     regions: FxHashMap<MrId, KeyEntry>,
     pages: FxHashMap<MrId, pages::Pages>,
+    shares: shares::Shares,
     windows: FxHashMap<MwId, windows::Window>,
     cqs: FxHashMap<CqId, cq::Cq>,
     srqs: FxHashMap<SrqId, srq::Srq>,
@@ -97,6 +99,7 @@ impl Objects {
             last_stamp: 0x5a17_c0de << 32,
             regions: FxHashMap::default(),
             pages: FxHashMap::default(),
+            shares: shares::Shares::default(),
             windows: FxHashMap::default(),
             cqs: FxHashMap::default(),
             srqs: FxHashMap::default(),

@@ -53,6 +53,7 @@ impl Objects {
 
     /// A region whose pages are all the program's, and in one place, needs no alias. Posting threads reach it themselves.
     fn follow_move(&mut self, id: ContextId, mr: MrId, change: Move) {
+        self.unshare(mr);
         let KeyEntry { address: old, length, .. } = self.regions[&mr];
         let Some(new) = self.contexts[&id].memory().aliases().follow(Span { address: old, length }, change) else {
             return;

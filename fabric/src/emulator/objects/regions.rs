@@ -9,7 +9,7 @@ use super::users::Users;
 use crate::address::Key;
 use crate::control::{DmId, Handle, Id, Keyed, MrId, PdId, Range};
 use crate::emulator::grace::Wait;
-use crate::shm::{ContextId, KeyEntry, KeyKind, page_size};
+use crate::shm::{ContextId, KeyEntry, KeyKind, ShareId, page_size};
 use crate::topology::{Dialect, EfaRdma, Features};
 use crate::verbs::{Access, flag_names};
 use crate::{VerbError, require};
@@ -112,8 +112,17 @@ impl Objects {
 
     fn grant_region(&mut self, id: ContextId, mr: MrId, key: Key, pd: PdId, range: Range, access: Access) {
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { range.iova };
-        let entry =
-            KeyEntry { key, kind: KeyKind::Region, pd, access, iova, length: range.length, address: range.address };
+        let entry = KeyEntry {
+            key,
+            kind: KeyKind::Region,
+            pd,
+            access,
+            iova,
+            length: range.length,
+            address: range.address,
+            share: ShareId::NONE,
+        };
+        self.unshare(mr);
         self.publish_key(id, mr, &entry);
         self.regions.insert(mr, entry);
     }
@@ -170,6 +179,7 @@ impl Objects {
     pub(super) fn dereg_mr(&mut self, id: ContextId, mr: MrId) -> Wait {
         let Some(region) = self.regions.remove(&mr) else { return Wait::default() };
         self.context_mut(id).regions -= 1;
+        self.unshare(mr);
         self.forget_pages(id, mr, region.address);
         self.free_key(id, region.key)
     }

@@ -121,9 +121,7 @@ impl Objects {
         let span = opened.map_err(|denial| format!("region {}", KeyFault { key: lkey, range, denial }))?;
         let kind = if window.type_2 { KeyKind::WindowOf(qp.qpn) } else { KeyKind::Window };
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { range.address };
-        Ok((
-            mw,
-            Some((KeyEntry { key, kind, pd: window.pd, access, iova, length: span.length, address: span.address }, mr)),
-        ))
+        let Span { address, length } = span;
+        Ok((mw, Some((KeyEntry { key, kind, pd: window.pd, access, iova, length, address, share: region.share }, mr))))
     }
 }

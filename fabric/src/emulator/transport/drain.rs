@@ -122,7 +122,7 @@ impl Turn<'_> {
         None
     }
 
-    /// Traces, audits and delays the requests that are new.
+    /// Traces and delays the requests that are new.
     fn note_posts(&mut self, qp_id: QpId, sender: &Sender, first: u32, end: u32) {
         let (seen, now) = (std::mem::replace(&mut self.progress(qp_id).seen, end), self.now);
         let mut position = if seen.wrapping_sub(first) <= end.wrapping_sub(first) { seen } else { first };
@@ -131,7 +131,6 @@ impl Turn<'_> {
             let request = sender.queue.read(position);
             let peer = || self.objects.peer_name(self.network, qp_id, &request.work);
             self.queues.journal.post(self.objects.subject(qp_id), &request, peer);
-            self.strict.audit_post(self.objects, self.network, qp_id, sender, &request);
             if let Some(delay) = self.rules.delay(self.objects.qp(qp_id).device) {
                 self.progress(qp_id).delayed.push_back((position, now + delay));
             }

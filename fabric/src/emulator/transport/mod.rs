@@ -287,7 +287,6 @@ impl Turn<'_> {
                 Change::Reset(qp_id) | Change::Destroyed(qp_id) => {
                     self.leave_responder(qp_id);
                     self.forget(qp_id);
-                    self.strict.forget(qp_id);
                 }
                 Change::SrqDestroyed(srq) => self.queues.wake_srq_waiters(srq, self.now),
             }
