@@ -73,7 +73,7 @@ pub fn measure(table: &Table) {
             Target::AtMost(10.0),
             || {
                 [
-                    perftest(&checked, "ib_send_lat", 8, 3000, LATENCY),
+                    perftest(&checked, "ib_send_lat", 8, 10_000, LATENCY),
                     perftest(&fabric, "ib_send_lat", 8, 100_000, LATENCY),
                 ]
             },

@@ -111,21 +111,39 @@ fn many_qps(table: &Table) {
     figure("Memory for each idle QP, with 1,024 descriptors allowed", "KB", c / 10_000.0, Target::AtMost(32.0));
 }
 
-fn all_to_all(table: &Table) {
-    let name = "Open MPI collectives with all-to-all, up to 4 KiB, on 32 nodes over UCX";
-    if !table.wants(name) {
-        return;
-    }
-    let hosts: Vec<String> = (1..=32).map(|node| format!("node{node}")).collect();
-    let fabric = Fabric::from_toml(&nodes(32)).client_with("mpi_collectives", "mpicc.openmpi", &["-O2"]);
-    let outcome = fabric.deadline(Duration::from_secs(300)).script(&format!(
+const OVER_UCX: &str = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_v,self";
+const OVER_TCP: &str = "--mca pml ob1 --mca btl tcp,self --mca mpi_yield_when_idle 1";
+
+/// The seconds that the collectives take on two cores, and the most megabytes that the whole machine loses to them.
+fn collectives(count: usize, transport: &str, largest: u64) -> [f64; 2] {
+    let hosts: Vec<String> = (1..=count).map(|node| format!("node{node}")).collect();
+    let fabric = Fabric::from_toml(&nodes(count)).client_with("mpi_collectives", "mpicc.openmpi", &["-O2"]);
+    let outcome = fabric.deadline(Duration::from_secs(900)).script(&format!(
         "{TOOLS}
-        timed time 1 taskset -c 0,1 mpirun.openmpi --host {} --mca pml ucx --mca pml_ucx_tls any \
-            --mca pml_ucx_devices any -x UCX_TLS=rc_v,self mpi_collectives 4096",
+        while grep MemAvailable /proc/meminfo; do sleep 0.5; done >available &
+        timed time 1 taskset -c 0,1 mpirun.openmpi --host {} {transport} mpi_collectives {largest}
+        kill %1
+        awk 'NR == 1 {{ first = $2 }} first - $2 > most {{ most = first - $2 }} END {{ print \"memory\", most }}' available",
         hosts.join(",")
     ));
-    outcome.assert_success().assert_bytes_crossed("node32", "node17", 31 * 4096);
-    figure(name, "s", number(&outcome.stdout, "time", 1) / 1000.0, Target::AtMost(20.0));
+    outcome.assert_success();
+    if transport == OVER_UCX {
+        outcome.assert_bytes_crossed("node32", "node17", (count as u64 - 1) * largest);
+    }
+    [number(&outcome.stdout, "time", 1) / 1000.0, number(&outcome.stdout, "memory", 1) / 1024.0]
+}
+
+fn all_to_all(table: &Table) {
+    let name = "Open MPI collectives with all-to-all, up to 4 KiB, on 32 nodes over UCX";
+    if table.wants(name) {
+        figure(name, "s", collectives(32, OVER_UCX, 4096)[0], Target::AtMost(20.0));
+    }
+    let name = "The same on 128 nodes, over UCX / over TCP";
+    if table.wants(name) {
+        let [ours, tcp] = [OVER_UCX, OVER_TCP].map(|transport| collectives(128, transport, 4096));
+        ratio(&format!("{name}: time"), "s", [ours[0], tcp[0]], Target::None);
+        ratio(&format!("{name}: memory"), "MB", [ours[1], tcp[1]], Target::None);
+    }
 }
 
 pub fn measure(table: &Table) {

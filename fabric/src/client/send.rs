@@ -188,7 +188,10 @@ impl Context {
 impl Requester {
     #[inline(always)]
     pub fn batch<'a>(&'a self, context: &'a Context) -> Result<SendBatch<'a>, VerbError> {
-        let watched = context.announce(Verb::PostSend, self.handle)?;
+        let watched = context.board.watches(Verb::PostSend);
+        if watched && context.board.counts(Verb::PostSend) {
+            context.announce(Verb::PostSend, self.handle)?;
+        }
         let poster = lock(&self.poster);
         let state = self.gate.state();
         if state != QpState::Rts {
@@ -360,7 +363,9 @@ impl SendBatch<'_> {
         }
         self.poster.tail = self.end;
         queue.publish(self.end);
-        let drained = !self.watched && queue.hold_as_owner().is_some_and(|_held| self.poster.run(context, requester));
+        let held = if self.watched { None } else { queue.hold_as_owner() };
+        let drained = held.is_some() && self.poster.run(context, requester);
+        drop(held);
         // Only now, so that the message does not wait for it.
         idle::reset();
         if drained {

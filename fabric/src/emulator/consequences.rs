@@ -106,6 +106,7 @@ impl Emulator {
         let traced = traced.into_iter().filter(|_| self.settings.trace);
         // Without chaos a captured request is done when its post returns, as any other is.
         let captured = (self.settings.pcap && !self.settings.chaos).then_some(Verb::PostSend);
-        self.board.watch(self.faults.rules.watched().chain(traced).chain(captured).collect());
+        let counted = || self.faults.rules.watched();
+        self.board.watch(counted().chain(traced).chain(captured).collect(), counted().collect());
     }
 }

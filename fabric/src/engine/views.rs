@@ -44,7 +44,7 @@ impl Views {
     /// The key of a region that is now worth mapping.
     #[inline(always)]
     pub fn take_wish(&mut self) -> Option<Key> {
-        self.wish.take()
+        self.wish.inspect(|_| self.wish = None)
     }
 
     pub fn add(&mut self, view: Arc<View>) {

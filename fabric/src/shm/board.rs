@@ -17,6 +17,7 @@ const LOCKS_PER_DEVICE: usize = 64;
 struct Notices {
     epoch: AtomicU64,
     watched: AtomicU64,
+    counted: AtomicU64,
 }
 
 /// Each direction has its own cache line, because a different process writes it.
@@ -112,8 +113,14 @@ impl Board {
         VerbSet(self.notices.watched.load(Relaxed)).contains(verb)
     }
 
-    /// Sets the verbs to hear of. Kernel only.
-    pub fn watch(&self, verbs: VerbSet) {
+    /// Whether a fault counts the calls of a watched verb.
+    pub fn counts(&self, verb: Verb) -> bool {
+        VerbSet(self.notices.counted.load(Relaxed)).contains(verb)
+    }
+
+    /// Sets the verbs to hear of, and those of them that faults count. Kernel only.
+    pub fn watch(&self, verbs: VerbSet, counted: VerbSet) {
+        self.notices.counted.store(counted.0, SeqCst);
         self.notices.watched.store(verbs.0, SeqCst);
     }
 

@@ -14,6 +14,7 @@ use super::{Mapping, Span};
 /// The addresses that one leaf describes.
 const LEAF: u64 = 256 << 20;
 const LEAVES: u64 = (1 << 48) / LEAF;
+pub(super) const DIRECTORY_SIZE: u64 = LEAVES * 8;
 /// Shadow is given back to Linux in aligned pieces of this size, which is a multiple of every page size.
 const PIECE: usize = 64 << 10;
 
@@ -32,7 +33,7 @@ pub(super) fn locate(directory: u64, address: u64, read: impl Fn(u64, &mut [u8])
 impl Marks {
     /// Starts to keep marks, unless the process has no address space for them.
     pub fn start() {
-        let _ = Mapping::private(0, LEAVES as usize * 8).map(|directory| OWN.set(Self(directory)));
+        let _ = Mapping::private(0, DIRECTORY_SIZE as usize).map(|directory| OWN.set(Self(directory)));
     }
 
     #[inline]

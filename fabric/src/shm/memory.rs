@@ -112,6 +112,8 @@ pub struct Memory {
     /// Whether `process_vm_readv` is allowed and finds the canary under the pid.
     direct: std::sync::OnceLock<bool>,
     seen_alive: std::sync::atomic::AtomicU64,
+    /// The entry of its marks' directory that was read last, after its address.
+    last_leaf: Mutex<(u64, [u8; 8])>,
     /// Only the supervisor has any.
     aliases: Mutex<Aliases>,
 }
@@ -192,7 +194,14 @@ impl Ranges {
 
 impl Memory {
     pub fn new(file: OwnedFd, spec: MemorySpec) -> Self {
-        Self { file, spec, direct: std::sync::OnceLock::new(), seen_alive: 0.into(), aliases: Mutex::default() }
+        Self {
+            file,
+            spec,
+            direct: std::sync::OnceLock::new(),
+            seen_alive: 0.into(),
+            last_leaf: Mutex::default(),
+            aliases: Mutex::default(),
+        }
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -215,12 +224,27 @@ impl Memory {
 
     /// What is wrong with a transfer's touching `span`, if anything is.
     pub fn inspect(&self, span: Span) -> Option<Flaw> {
-        let read =
-            |address, bytes: &mut [u8]| self.read_into(bytes, &[Span { address, length: bytes.len() as u64 }]).is_ok();
+        let read = |address, bytes: &mut [u8]| self.read_shadow(address, bytes);
+        if !is_alias(span.address) {
+            return self.spec.shadows.inspect(span, read);
+        }
         let pieces = self.aliases().resolve(span);
         pieces
             .into_iter()
             .find_map(|piece| piece.loss.map(Flaw::Lost).or_else(|| self.spec.shadows.inspect(piece.span, read)))
+    }
+
+    fn read_shadow(&self, address: u64, bytes: &mut [u8]) -> bool {
+        let read = |bytes: &mut [u8]| self.read_into(bytes, &[Span { address, length: bytes.len() as u64 }]).is_ok();
+        if bytes.len() != 8 || !self.spec.shadows.is_in_directory(address) {
+            return read(bytes);
+        }
+        let (known, leaf) = &mut *self.last_leaf.lock().unwrap_or_else(PoisonError::into_inner);
+        if *known != address || *leaf == [0; 8] {
+            *known = if read(leaf) { address } else { 0 };
+        }
+        bytes.copy_from_slice(leaf);
+        *known == address
     }
 
     /// Whether the process image still exists.

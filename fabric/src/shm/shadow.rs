@@ -100,6 +100,11 @@ impl Shadows {
         })
     }
 
+    /// Whether a word at this address says where a leaf of the marks is. Once it does, it never changes.
+    pub(super) fn is_in_directory(self, address: u64) -> bool {
+        self.marks.is_some_and(|directory| address.wrapping_sub(directory) < marks::DIRECTORY_SIZE)
+    }
+
     /// The first flaw of `span`. `read` fills a buffer from an address of the process, and says whether it could.
     pub(super) fn inspect(self, span: Span, read: impl Fn(u64, &mut [u8]) -> bool) -> Option<Flaw> {
         let marks = |address, bytes: &mut [u8]| {
