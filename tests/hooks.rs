@@ -78,3 +78,11 @@ fn a_compiler_and_a_shell_give_the_same_results_on_a_node() {
     on_node.assert_success().assert_stdout(&bare.stdout);
     assert_eq!(on_node.stderr, "");
 }
+
+#[test]
+fn a_thread_that_waits_for_a_spin_lock_yields_on_a_node_alone() {
+    let fabric = Fabric::new("ib-pair").client_with("spin_lock", "cc", &["-pthread"]);
+    let command = "strace -f -e trace=sched_yield spin_lock";
+    fabric.script(command).assert_success().assert_printed("sched_yield");
+    fabric.outside(&format!("fakeverbs quiet -- {command}")).assert_success().assert_not_printed("sched_yield");
+}

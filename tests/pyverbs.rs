@@ -42,7 +42,10 @@ fn suite_passes(fixture: &str, options: &str, at_least: usize) {
         gunzip tests/*.gz
         /usr/bin/python3 tests/run_tests.py -v --dev fake0 {options}"
     ));
-    outcome.assert_success().assert_bytes_crossed("node1", "node1", 1 << 20);
+    // Under `--strict`, as scripts/test-clients runs it: the suite does release regions and handles that requests name.
+    let findings: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with("fakeverbs: misuse")).collect();
+    assert!(findings.iter().all(|line| line.contains(" still uses it")), "{outcome}");
+    outcome.assert_code((!findings.is_empty()).into()).assert_bytes_crossed("node1", "node1", 1 << 20);
 
     let (skipped, expected) = (skipped(&outcome.stderr), expected_skips(fixture));
     outcome.assert_printed(&format!("OK (skipped={})", skipped.len()));

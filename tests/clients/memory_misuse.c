@@ -44,6 +44,8 @@ static void *map(void *address) {
 }
 
 ROLE(freed_source) { transfer(IBV_WR_RDMA_WRITE, freed_block(&a, SIZE), NULL, 100); }
+/* Too large for the allocator's caches, so that the next allocation of any size would be cut from it. */
+ROLE(freed_page_source) { transfer(IBV_WR_RDMA_WRITE, freed_block(&a, 4096), NULL, 4000); }
 ROLE(freed_small_source) { transfer(IBV_WR_SEND, freed_block(&a, SIZE), NULL, 8); }
 ROLE(freed_sink) { transfer(IBV_WR_RDMA_READ, freed_block(&a, SIZE), NULL, 100); }
 ROLE(freed_receive) { transfer(IBV_WR_SEND, NULL, freed_block(&b, SIZE), 8); }

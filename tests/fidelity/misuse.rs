@@ -5,8 +5,9 @@ use crate::support::Fabric;
 const FREED: &str = "that memory was freed since it was registered";
 
 /// Each role, with what its finding says.
-const MISTAKES: [(&str, &str, &str); 12] = [
+const MISTAKES: [(&str, &str, &str); 13] = [
     ("freed_source", "RDMA_WRITE wr_id 0x1 of node1/fake0 qp 0x12 reads 100 bytes", FREED),
+    ("freed_page_source", "reads 4000 bytes", FREED),
     ("freed_small_source", "reads 8 bytes", FREED),
     ("freed_sink", "writes 100 bytes", FREED),
     ("freed_receive", "writes 8 bytes", FREED),

@@ -53,6 +53,7 @@ mod redirect;
 mod sanitizer;
 mod signals;
 mod socket;
+mod spinning;
 mod stand_in;
 mod stat;
 mod user;

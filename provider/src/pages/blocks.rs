@@ -44,6 +44,7 @@ fn decide() {
         let is_on = Marks::own().is_some() && sees_all();
         if is_on {
             chunk::watch_all();
+            super::private_heap::serve_all();
         }
         MARKING.store(if is_on { ON } else { OFF }, Relaxed);
     });

@@ -1,12 +1,13 @@
-//! Memory for the thread that holds the record of pins.
+//! Memory that the library must not take from the program's allocator.
 //!
 //! jemalloc and tcmalloc call `madvise` and `munmap` with their own locks held. A hook that then called `malloc`, or
-//! waited for a thread that does, would hang. So that thread's allocations come from here, and all others from the
-//! program's allocator, where its sanitizers can see them.
+//! waited for a thread that does, would hang. So the thread that holds the record of pins allocates here. Under
+//! `--strict` every thread does: a block that the program has freed must not become the library's, or a transfer into it
+//! would go unreported. Other allocations come from the program's allocator, where its sanitizers can see them.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::parking;
 
@@ -14,13 +15,15 @@ use super::parking;
 const FIRST_SEGMENT: usize = 256 << 10;
 const SEGMENTS: usize = 16;
 const MOST_ALIGNED: usize = 16;
+/// Nothing here goes back to Linux, so larger blocks come from here only if they must.
+const LARGEST_FOR_ALL: usize = 64 << 10;
 
 /// The thread that allocates here, or 0.
 static USER: AtomicUsize = AtomicUsize::new(0);
 static STARTS: [AtomicUsize; SEGMENTS] = [const { AtomicUsize::new(0) }; SEGMENTS];
-/// The unused end of the newest segment.
-static NEXT: AtomicUsize = AtomicUsize::new(0);
-static END: AtomicUsize = AtomicUsize::new(0);
+/// How far blocks have been cut from the segments, as if those lay end to end.
+static USED: AtomicUsize = AtomicUsize::new(0);
+static SERVES_ALL: AtomicBool = AtomicBool::new(false);
 /// For each power of two, a list of free blocks of that size, linked through their first words.
 static FREE: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
 
@@ -53,9 +56,18 @@ impl Drop for Use {
     }
 }
 
-/// Abandons what is free, in a forked child: another thread of the parent may have been changing it.
+/// Has every thread allocate here from now on.
+pub fn serve_all() {
+    SERVES_ALL.store(true, Relaxed);
+}
+
+/// Forgets the parent's thread, in a forked child.
 pub fn start_afresh() {
-    FREE.iter().chain([&USER, &NEXT, &END]).for_each(|word| word.store(0, Relaxed));
+    USER.store(0, Relaxed);
+}
+
+fn serves(layout: Layout) -> bool {
+    layout.align() <= MOST_ALIGNED && (is_in_use() || SERVES_ALL.load(Relaxed) && layout.size() <= LARGEST_FOR_ALL)
 }
 
 fn class_of(layout: Layout) -> usize {
@@ -63,25 +75,58 @@ fn class_of(layout: Layout) -> usize {
 }
 
 fn holds(block: *mut u8) -> bool {
-    let starts = STARTS.iter().map(|start| start.load(Acquire)).take_while(|start| *start != 0);
-    starts.enumerate().any(|(index, start)| block.addr().wrapping_sub(start) < FIRST_SEGMENT << index)
+    let is_in = |(index, start): (usize, &AtomicUsize)| {
+        let start = start.load(Acquire);
+        start != 0 && block.addr().wrapping_sub(start) < FIRST_SEGMENT << index
+    };
+    STARTS.iter().enumerate().any(is_in)
+}
+
+/// # Safety
+/// `block` is an unused one of this class.
+unsafe fn give_back(block: usize, class: usize) {
+    let _ = FREE[class].fetch_update(AcqRel, Acquire, |next| {
+        // SAFETY: the caller's promise, and a block has room for a word.
+        unsafe { (block as *mut usize).write(next) };
+        Some(block)
+    });
+}
+
+/// Takes the whole list and returns the rest, which needs no lock that a fork could leave held.
+fn reuse(class: usize) -> Option<usize> {
+    let block = Some(FREE[class].swap(0, AcqRel)).filter(|block| *block != 0)?;
+    // SAFETY: a free block starts with the address of the next, and a list that is swapped out is this thread's.
+    unsafe {
+        let mut freed_meanwhile = FREE[class].swap(*(block as *const usize), AcqRel);
+        while freed_meanwhile != 0 {
+            let next = *(freed_meanwhile as *const usize);
+            give_back(std::mem::replace(&mut freed_meanwhile, next), class);
+        }
+    }
+    Some(block)
+}
+
+fn cut(size: usize) -> Option<usize> {
+    loop {
+        let position = USED.fetch_add(size, Relaxed);
+        let index = (position / FIRST_SEGMENT + 1).ilog2() as usize;
+        let (start, length) = (STARTS.get(index)?, FIRST_SEGMENT << index);
+        let offset = position - (length - FIRST_SEGMENT);
+        if offset + size > length {
+            continue;
+        }
+        if start.load(Acquire) == 0 {
+            let segment = parking::reserve(length as u64)?;
+            if start.compare_exchange(0, segment.address() as usize, AcqRel, Acquire).is_ok() {
+                std::mem::forget(segment);
+            }
+        }
+        return Some(start.load(Acquire) + offset);
+    }
 }
 
 fn take(class: usize) -> Option<*mut u8> {
-    let free = FREE[class].load(Relaxed);
-    if free != 0 {
-        // SAFETY: a free block starts with the address of the next.
-        FREE[class].store(unsafe { *(free as *const usize) }, Relaxed);
-        return Some(free as *mut u8);
-    }
-    while END.load(Relaxed) - NEXT.load(Relaxed) < 1 << class {
-        let index = STARTS.iter().position(|start| start.load(Relaxed) == 0)?;
-        let segment = std::mem::ManuallyDrop::new(parking::reserve((FIRST_SEGMENT << index) as u64)?);
-        STARTS[index].store(segment.address() as usize, Release);
-        NEXT.store(segment.address() as usize, Relaxed);
-        END.store(segment.address() as usize + (FIRST_SEGMENT << index), Relaxed);
-    }
-    Some(NEXT.fetch_add(1 << class, Relaxed) as *mut u8)
+    reuse(class).or_else(|| cut(1 << class)).map(|block| block as *mut u8)
 }
 
 struct Allocator;
@@ -89,10 +134,10 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-// SAFETY: only the one thread with a `Use` touches the lists, and a block returns to where it came from.
+// SAFETY: a block is handed out once until it is freed, and returns to where it came from.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let private = (is_in_use() && layout.align() <= MOST_ALIGNED).then(|| take(class_of(layout)));
+        let private = serves(layout).then(|| take(class_of(layout)));
         // SAFETY: the caller's layout.
         private.flatten().unwrap_or_else(|| unsafe { System.alloc(layout) })
     }
@@ -100,7 +145,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's layout, and a new block has that size.
         unsafe {
-            if !is_in_use() {
+            if !serves(layout) {
                 return System.alloc_zeroed(layout);
             }
             let block = self.alloc(layout);
@@ -114,7 +159,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's block, layout and size.
         unsafe {
-            if !is_in_use() && !holds(block) {
+            if !serves(layout) && !holds(block) {
                 return System.realloc(block, layout, size);
             }
             let new = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
@@ -130,9 +175,9 @@ unsafe impl GlobalAlloc for Allocator {
         if !holds(block) {
             // SAFETY: the block is not ours, so it is the system's.
             unsafe { System.dealloc(block, layout) }
-        } else if is_in_use() {
-            // SAFETY: the block is unused now, and has room for a word.
-            unsafe { block.cast::<usize>().write(FREE[class_of(layout)].swap(block as usize, Relaxed)) }
+        } else {
+            // SAFETY: the block is unused now.
+            unsafe { give_back(block as usize, class_of(layout)) }
         }
     }
 }

@@ -47,8 +47,6 @@ fn create() {
 }
 
 /// Runs `body` on this process's regions, unless it never had any or this thread is here already.
-///
-/// What `body` allocates must be dropped by such a body too, or it leaks.
 pub fn with<T>(body: impl FnOnce(&mut Regions) -> T) -> Option<T> {
     let record = current()?;
     let mut regions = match record.regions.try_lock() {
