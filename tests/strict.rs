@@ -25,7 +25,8 @@ fn each_misuse_works_by_luck_fails_under_strict_and_passes_once_mended() {
     }
     let all = |argument| cases.map(|(case, _)| format!("mistakes --only {case} {argument}\n")).concat();
     lenient.script(&all("")).assert_success().assert_not_printed("fakeverbs:");
-    strict.script(&(all("mended") + "mistakes --only lawful_reuse")).assert_success().assert_not_printed("fakeverbs:");
+    let lawful = "mistakes --only lawful_reuse; mistakes --only answered_sends";
+    strict.script(&(all("mended") + lawful)).assert_success().assert_not_printed("fakeverbs:");
 }
 
 #[test]

@@ -129,3 +129,21 @@ CASE(crash) {
     if (atoi(arguments[0])) OK(kill(atoi(arguments[0]), SIGKILL));
     raise(SIGKILL);
 }
+
+/* Buffers change before their sends are polled: by a message from the peer, and then after word of arrival. */
+ROLE(answered_sends) {
+    struct side a, b;
+    pair(&a, &b, IBV_QPT_RC);
+    post_recv(&a, 0, 1000), post_recv(&b, 2000, 1000);
+    fill(b.buffer, 1000, 1);
+    post(&a, IBV_WR_SEND, 0, 1000), post(&b, IBV_WR_SEND, 0, 1000);
+    COMPLETES(a.send_cq, IBV_WC_SUCCESS), COMPLETES(b.send_cq, IBV_WC_SUCCESS);
+    COMPLETES(a.recv_cq, IBV_WC_SUCCESS), COMPLETES(b.recv_cq, IBV_WC_SUCCESS);
+
+    post_recv(&b, 2000, 1000);
+    post(&a, IBV_WR_SEND, 4000, 1000);
+    COMPLETES(b.recv_cq, IBV_WC_SUCCESS);
+    fill(a.buffer + 4000, 1000, 2);
+    COMPLETES(a.send_cq, IBV_WC_SUCCESS);
+    close_side(&a), close_side(&b);
+}

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::receive::Receiver;
 use super::send::Requester;
-use super::{Context, idle, lock, unmappable};
+use super::{Context, audit, idle, lock, unmappable};
 use crate::address::Key;
 use crate::control::{Call, CqId, Doorbell, Kind, NewCq, Reply};
 use crate::engine::News;
@@ -181,10 +181,10 @@ impl CompletionQueue {
             dice.iter_mut().for_each(|dice| completion.spoil(dice));
             each(index, &completion);
         };
-        consumer.take(if comes_back_short { limit.min(1) } else { limit }, spoiled, |member| {
-            if let Member::Send(requester) = member {
-                requester.audit_polled(&self.context);
-            }
+        consumer.take(if comes_back_short { limit.min(1) } else { limit }, spoiled, |member| match member {
+            Member::Send(requester) => requester.audit_polled(&self.context),
+            Member::Receive(_) if self.context.opened.strict => audit::note_receive(),
+            Member::Receive(_) => {}
         })
     }
 

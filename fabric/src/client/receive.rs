@@ -106,6 +106,10 @@ impl Receiver {
         }
     }
 
+    pub fn has_had(&self, buffer: Span) -> bool {
+        lock(&self.slots).records.iter().any(|record| record.first_buffer.span().overlap(buffer).is_some())
+    }
+
     /// The key's region is gone, and the context has stopped listing the queue under it.
     pub fn forget_key(&self, key: Key) {
         let mut slots = lock(&self.slots);

@@ -122,6 +122,12 @@ impl Context {
         cqs.values().for_each(|cq| cq.settle(key, &memory));
     }
 
+    /// Whether a receive that is posted, or lately was, starts with a buffer that overlaps this one.
+    pub(super) fn receives_into(&self, buffer: Sge) -> bool {
+        let listed = lock(&self.receivers).get(&Key(buffer.lkey)).cloned().unwrap_or_default();
+        listed.values().filter_map(Weak::upgrade).any(|receiver| receiver.has_had(buffer.span()))
+    }
+
     /// Whether registered memory is sure to be where it was registered, and open to this process's own loads and stores.
     #[inline]
     pub(super) fn has_plain_memory(&self) -> bool {

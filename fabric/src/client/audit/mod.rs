@@ -5,6 +5,7 @@ mod fence;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Context;
 use crate::control::{self, Accusation, QpId, Reply, Request};
@@ -12,6 +13,14 @@ use crate::engine::Sender;
 use crate::shm::Posted;
 use crate::site::Stack;
 use crate::verbs::{SendFlags, Sge, Work};
+
+/// The receives that this process has polled. Any of them may be an answer, which proves that an earlier request has been read.
+static RECEIVES: AtomicU64 = AtomicU64::new(0);
+
+/// The program has polled a receive.
+pub fn note_receive() {
+    RECEIVES.fetch_add(1, Relaxed);
+}
 
 /// A request that the device still owns, as far as the program knows.
 struct Unpolled {
@@ -21,8 +30,10 @@ struct Unpolled {
     list: Vec<Sge>,
     /// Of the bytes to send, when it was posted.
     digest: Option<u64>,
-    /// If it is unsignalled and has a digest: the packets that its node had received by then.
+    /// The packets that its node had received by then, if that is wanted or costs nothing.
     heard: Option<u64>,
+    /// [`RECEIVES`] by then.
+    receives: u64,
     posted: Option<Arc<Stack>>,
 }
 
@@ -54,8 +65,18 @@ impl Audit {
         let is_steady =
             !(work.opcode.fetches() || list.is_empty() || self.fetches != 0 && self.unpolled.iter().any(fills));
         let digest = is_steady.then(|| digest::of(context, sender, &list)).flatten();
-        let heard = digest.filter(|_| !work.flags.contains(SendFlags::SIGNALED)).and_then(|_| context.packets_heard());
-        let new = Unpolled { position, work, length: request.length(), list, digest, heard, posted: None };
+        let is_counted = !work.flags.contains(SendFlags::SIGNALED) || context.opened.node_meters.is_some();
+        let heard = digest.filter(|_| is_counted).and_then(|_| context.packets_heard());
+        let new = Unpolled {
+            position,
+            work,
+            length: request.length(),
+            list,
+            digest,
+            heard,
+            receives: RECEIVES.load(Relaxed),
+            posted: None,
+        };
         let finding = (self.fetches != 0).then(|| fence::find(&new, &self.unpolled)).flatten().map(|(earlier, how)| {
             let (Work { opcode, wr_id, .. }, posted) = (earlier.work, earlier.site_after("; that was posted"));
             format!(
@@ -82,16 +103,19 @@ impl Audit {
             let request = self.unpolled.pop_front()?;
             let Work { opcode, wr_id, flags, .. } = request.work;
             self.fetches -= usize::from(opcode.fetches());
-            let when = match request.heard {
-                _ if flags.contains(SendFlags::SIGNALED) => " changed before its",
-                Some(then) if Some(then) == *heard.get_or_insert_with(|| context.packets_heard()) => {
-                    ", which is unsignalled, changed before a later"
-                }
-                // Any packet since might have been the peer's answer, which proves that the request has ended.
-                _ => continue,
-            };
+            let mut has_heard = || request.heard != *heard.get_or_insert_with(|| context.packets_heard());
             let differs = |then| digest::of(context, sender, &request.list).is_some_and(|now| now != then);
-            if finding.is_none() && request.digest.is_some_and(differs) {
+            let (is_misuse, when) = if flags.contains(SendFlags::SIGNALED) {
+                // A program may have the answer received into the buffer that it sends from.
+                let mut is_answer = || has_heard() && request.list.iter().any(|sge| context.receives_into(*sge));
+                let is_unanswered = request.receives == RECEIVES.load(Relaxed);
+                (is_unanswered && request.digest.is_some_and(differs) && !is_answer(), " changed before its")
+            } else {
+                // Any packet since might have been the peer's answer, which proves that the request has ended.
+                let is_changed = request.digest.is_some_and(|then| !has_heard() && differs(then));
+                (is_changed, ", which is unsignalled, changed before a later")
+            };
+            if is_misuse && finding.is_none() {
                 let posted = request.site_after("; posted");
                 finding = Some(format!("the buffer of {opcode} wr_id {wr_id:#x}{when} completion was polled{posted}"));
             }
