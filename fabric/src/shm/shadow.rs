@@ -163,6 +163,10 @@ fn first_poisoned(
 
 /// AddressSanitizer's shadow offset, if the program has its runtime.
 fn find_sanitizer() -> Option<u64> {
+    // Code that the sanitizer has instrumented faults when it reads the shadow.
+    if cfg!(sanitized) {
+        return None;
+    }
     let (mut scale, mut offset) = (0usize, 0usize);
     // SAFETY: the name is a C string, and the runtime's function of that name fills two words.
     unsafe {

@@ -45,6 +45,8 @@ mod duplicate;
 mod files;
 mod hostname;
 mod ifaddrs;
+// A sanitizer calls `dlsym` before it has mapped the shadow memory that instrumented code reads.
+#[cfg(not(sanitized))]
 mod lookup;
 mod memory;
 mod names;
