@@ -38,6 +38,7 @@ macro_rules! define_hooks {
 }
 pub(crate) use define_hooks as interpose;
 
+// A sanitizer calls `dlsym` and `sigaction` before instrumented code can run, so `scripts/sanitize` leaves them out.
 mod allocator;
 mod device;
 mod directory;
@@ -45,7 +46,6 @@ mod duplicate;
 mod files;
 mod hostname;
 mod ifaddrs;
-// A sanitizer calls `dlsym` before it has mapped the shadow memory that instrumented code reads.
 #[cfg(not(sanitized))]
 mod lookup;
 mod memory;
@@ -53,6 +53,7 @@ mod names;
 mod open;
 mod redirect;
 mod sanitizer;
+#[cfg(not(sanitized))]
 mod signals;
 mod socket;
 mod spinning;
