@@ -82,7 +82,9 @@ impl Context {
         }
         let (_, descriptors) = control::call_with(self.connection(), &Request::Attach(spec.peer), &[]).ok()?;
         let [arena, memory] = descriptors.try_into().ok()?;
-        let side = Side::new(spec.peer, Arena::new(arena), Some(Memory::new(memory, spec.peer_memory)))?;
+        // With a second mapping of the context's own arena, a thread sanitizer could not pair its atomics.
+        let arena = if spec.peer == self.side.id { self.side.arena.clone() } else { Arc::new(Arena::new(arena)) };
+        let side = Side::new(spec.peer, arena, Some(Memory::new(memory, spec.peer_memory)))?;
         ATTACHED.fetch_add(1, Relaxed);
         let attachment = Arc::new(Attachment(Arc::new(side)));
         if peers.attached.len() == peers.attached.capacity() {
