@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 static int open_descriptors(void) {
     int count = 0;
@@ -34,6 +35,23 @@ CASE(opening_a_device_at_the_limit_fails_and_leaks_nothing) {
         CHECK_EQ(open_descriptors(), used);
     }
     CHECK(spare > 0);
+}
+
+/* Linux also holds the descriptors that all of a user's processes have in flight against the sender's limit. */
+CASE(descriptors_in_flight_are_a_shortage_too) {
+    struct ibv_device *device = *MADE(ibv_get_device_list(NULL));
+    struct ibv_context *context = MADE(ibv_open_device(device));
+    int ends[2];
+    OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    struct {
+        struct cmsghdr head;
+        int copies_of_stdin[32];
+    } rights = {{sizeof rights, SOL_SOCKET, SCM_RIGHTS}};
+    OK(sendmsg(ends[0], &(struct msghdr){.msg_control = &rights, .msg_controllen = sizeof rights}, 0));
+    set_limit(COUNT(rights.copies_of_stdin) - 1);
+    REFUSED(ibv_create_comp_channel(context), EMFILE);
+    OK(ibv_dealloc_pd(MADE(ibv_alloc_pd(context))));
+    OK(close(ends[1]));
 }
 
 CASE(sending_at_the_limit_needs_no_descriptor) {

@@ -43,7 +43,11 @@ pub fn try_send<T: Serialize>(to: BorrowedFd<'_>, message: &T, descriptors: &[Bo
     let rights = [ControlMessage::ScmRights(&raw)];
     let control = if raw.is_empty() { &rights[..0] } else { &rights[..] };
     let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-    socket::sendmsg::<()>(to.as_raw_fd(), &[IoSlice::new(&bytes)], control, flags, None).map(drop)
+    match socket::sendmsg::<()>(to.as_raw_fd(), &[IoSlice::new(&bytes)], control, flags, None) {
+        // The user's processes together have more descriptors in flight than this one's `ulimit -n`.
+        Err(Errno::ETOOMANYREFS) => Err(Errno::EMFILE),
+        sent => sent.map(drop),
+    }
 }
 
 /// Sends one message, waiting for room even if the socket is non-blocking.
