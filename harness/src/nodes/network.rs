@@ -75,7 +75,7 @@ impl Network {
         let is_router = id >= self.first_router;
         let mut stack = inside_new(CloneFlags::CLONE_NEWNET, || new_stack(is_router))?;
         for jack in &self.jacks[id.0] {
-            let purpose = format!("make the netdev {}", jack.netdevs[0].name);
+            let purpose = format!("make the netdev {} from Linux's `veth` and `bridge`", jack.netdevs[0].name);
             self.switch.follow(&mut stack, jack, &[]).trying_to(purpose)?;
         }
         stack.seen = stack.look(&self.jacks[id.0]).trying_to("list a node's netdevs")?;
