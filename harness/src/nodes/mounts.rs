@@ -45,13 +45,13 @@ pub(super) fn arrange(site: &Site, node: &str) -> Result<()> {
     arrange_sys(&root.join("sys")).trying_to("mount the node's /sys")?;
     let needed: Vec<_> = [site.directory(), site.library()].into_iter().chain(site.ssh()).collect();
     arrange_dev(&root.join("dev"), &needed).trying_to("mount the node's /dev")?;
-    bind(site.directory().join(HOSTS_NAME), "/etc/hosts").trying_to("mount over /etc/hosts")?;
-    arrange_identity(&root).trying_to("give the node its names")
+    arrange_identity(&root, &site.directory().join(HOSTS_NAME)).trying_to("give the node its names")
 }
 
 fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> io::Result<()> {
-    let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
-    Ok(mount(Some(source.as_ref()), target.as_ref(), None::<&str>, flags, None::<&str>)?)
+    let (target, flags) = (target.as_ref(), MsFlags::MS_BIND | MsFlags::MS_REC);
+    mount(Some(source.as_ref()), target, None::<&str>, flags, None::<&str>)
+        .map_err(|errno| io::Error::other(format!("mounting over {}: {}", target.display(), io::Error::from(errno))))
 }
 
 fn mount_tmpfs(target: &str, options: &str) -> io::Result<()> {
@@ -152,9 +152,10 @@ fn arrange_dev(rendered: &Path, needed: &[&Path]) -> io::Result<()> {
     Ok(())
 }
 
-fn arrange_identity(root: &Path) -> io::Result<()> {
+fn arrange_identity(root: &Path, hosts: &Path) -> io::Result<()> {
     // UCX and NCCL take processes with one boot_id for neighbours, and go through shared memory.
     bind(root.join("boot_id"), "/proc/sys/kernel/random/boot_id")?;
+    bind(hosts, "/etc/hosts")?;
     let cover = |source: &Path, target: &str| if Path::new(target).exists() { bind(source, target) } else { Ok(()) };
     cover(&root.join("hostname"), "/etc/hostname")?;
     // The host's resolvers and its ibacm answer through Unix sockets, and know nothing of the fabric.

@@ -4,6 +4,8 @@
 //! until it knows that a call concerns RDMA it takes no lock and allocates nothing. A thread may be cancelled inside
 //! the function that a hook forwards to, which unwinds through the hook: hence the `C-unwind` ABI, and no call that
 //! may block inside [`serve`].
+//!
+//! A sanitizer calls `dlsym` and `sigaction` before instrumented code can run, so `cfg(sanitized)` leaves their hooks out.
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "riscv64")))]
 compile_error!("the hooks need a 64-bit ABI that passes variadic integers like named ones");
@@ -38,7 +40,6 @@ macro_rules! define_hooks {
 }
 pub(crate) use define_hooks as interpose;
 
-// A sanitizer calls `dlsym` and `sigaction` before instrumented code can run, so `scripts/sanitize` leaves them out.
 mod allocator;
 mod device;
 mod directory;
